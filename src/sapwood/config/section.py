@@ -1,0 +1,32 @@
+"""The base of every group of settings."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+
+
+class Section(BaseModel):
+    """Frozen settings that refuse unknown keys. The docstring under a field is its only description."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, populate_by_name=True
+    )
+
+    short_form: ClassVar[str | None] = None
+    """The field that a bare value stands for: `model: x` means `model: {name: x}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_short_form(cls, value: Any) -> Any:
+        if cls.short_form is None or isinstance(value, dict | cls):
+            return value
+        return {cls.short_form: value}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_flag_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        # pydantic would read `steps: true` as 1.
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
+            raise ValueError("it needs a number, not true or false")
+        return value

@@ -1,0 +1,71 @@
+"""What a row becomes: a `Record` once its shape is known, and an `Example` once it is rendered."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+from sapwood.trees.tree import Tree
+
+Kind = Literal["supervised", "pairs", "labelled", "prompts", "scored"]
+"""What a method trains on.
+
+- supervised: one chat, completion or text. A chat may fork into several branches.
+- pairs: exactly two branches, chosen and then rejected, with only the replies trained.
+- labelled: one branch per reply, each labelled 1 (good) or 0 (bad). A pair gives two.
+- prompts: one branch with nothing trained, ending where the model's reply would begin.
+- scored: one branch per logged reply to the same prompt, each labelled with its score.
+"""
+
+
+class Message(TypedDict):
+    role: str  # system, developer, user, assistant or tool
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[
+        list[dict[str, Any]]
+    ]  # {"type": "function", "function": {"name", "arguments": {...}}}
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    weight: NotRequired[float]  # of an assistant turn in the loss: 1 when absent, and 0 leaves it untrained
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Text that is already tokenised. In a reply, `trained` of None trains every token."""
+
+    ids: tuple[int, ...]
+    trained: tuple[bool, ...] | None = None
+
+
+Content = str | list[Message] | Tokens
+
+
+@dataclass(frozen=True)
+class Record:
+    """A prompt, which is context only, and the replies that continue it, all of one `Content` type.
+
+    A whole chat or a plain text is one reply to an empty prompt. In a reply made of messages, the
+    assistant's turns are trained. Text replies with an empty prompt in a pair have an implicit prompt:
+    the tokens that they have in common.
+    """
+
+    prompt: Content
+    replies: tuple[Content, ...] = ()
+    labels: tuple[float, ...] = ()  # one per reply, for the labelled and scored kinds
+    tools: list[dict[str, Any]] | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
+
+
+@dataclass(frozen=True)
+class Example:
+    tree: Tree
+    origin: str = ""  # such as "pairs.jsonl, row 7", for messages
+    labels: tuple[float, ...] = ()  # as in `Record`
+    # The rest is kept for the prompts kind only, where rewards read it.
+    prompt: str | list[Message] = ""
+    tools: list[dict[str, Any]] | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)  # every column of the row, as read
+
+
+class RowError(Exception):
+    """A row cannot be used. The message gives the field, the cause and the remedy; the caller adds the place."""

@@ -1,0 +1,22 @@
+"""The one exception that reaches users as a message in place of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SapwoodError(Exception):
+    """A fault that the user can mend. The message names the file, row or key, the cause and the remedy."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the choice nearest to `word`, or all of them when none is near."""
+    choices = list(choices)
+    if nearest := get_close_matches(word, choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, short enough to quote inside a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Devices, model locations, content-keyed caches and atomic writes."""

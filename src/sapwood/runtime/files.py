@@ -1,0 +1,60 @@
+"""Where caches live, how their keys are made, and writes that are whole or absent."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import xxhash
+
+from sapwood.errors import SapwoodError
+
+
+def cache_folder(kind: str) -> Path:
+    """The folder for one kind of cache entry, created if need be."""
+    folder = (
+        Path(os.environ.get("SAPWOOD_CACHE") or platformdirs.user_cache_dir("sapwood")).expanduser() / kind
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SapwoodError(
+            f"Cannot create the cache folder {folder}: {error.strerror}. Set SAPWOOD_CACHE to a writable folder."
+        ) from error
+    return folder
+
+
+def digest(*parts: Any) -> str:
+    """A 128-bit content key over strings and contiguous buffers (bytes, arrays)."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        view = memoryview(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
+        state.update(view.nbytes.to_bytes(8, "little"))  # keeps ("ab", "c") apart from ("a", "bc")
+        state.update(view)
+    return state.hexdigest()
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yields a path at which to write a file or folder, which becomes `target` if the block succeeds."""
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
+        for path in draft.rglob("*") if draft.is_dir() else [draft]:
+            if path.is_file():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise SapwoodError(
+            f"Cannot write {target}: {error.strerror or error}. Check the folder's free space and permissions."
+        ) from error
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        elif draft.exists():
+            draft.unlink()

@@ -1,0 +1,1 @@
+"""Trees of tokens and the packs that they run in. Nothing here knows a tokenizer or a model."""
