@@ -1,0 +1,75 @@
+"""Fits a row's branches to the length limit, and drops a row that would teach nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from sapwood.data.records import Kind
+from sapwood.trees.tree import Branch, Tree
+
+Truncation = Literal["truncate", "drop"]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    tree: Tree | None  # None when the row is dropped
+    status: Literal["ok", "truncated", "dropped"] = "ok"
+    reason: str | None = None
+    warnings: tuple[str, ...] = ()  # sentences that name no row, so that each can be shown once
+
+
+def fit(branches: Sequence[Branch], kind: Kind, max_length: int, truncation: Truncation) -> Rendered:
+    """Cuts each branch at its end. A prompt is never cut, and nothing is put in place of a cut end token."""
+    if kind == "prompts":
+        if len(branches[0]) > max_length:
+            return _dropped(f"its prompt has {len(branches[0])} tokens, over data.max_length={max_length}")
+        return Rendered(Tree(tuple(branches)))
+    whole = _trimmed(branches, kind, None)
+    if not whole:
+        return _dropped("it has nothing to train" if kind == "supervised" else "a reply has nothing to train")
+    if _identical_pair(whole, kind):
+        return _dropped("its chosen and rejected replies are identical once rendered")
+    depth = max(map(len, whole))
+    if depth <= max_length:
+        return Rendered(Tree(whole))
+    excess = f"it has {depth} tokens, over data.max_length={max_length}"
+    if truncation == "drop":
+        return _dropped(excess)
+    cut = _trimmed(whole, kind, max_length)
+    if not cut:
+        prompt = (min if kind == "supervised" else max)(branch.prompt_length for branch in whole)
+        return _dropped(f"its prompt of {prompt} tokens leaves no room in data.max_length={max_length}")
+    if _identical_pair(cut, kind):
+        return _dropped(f"its chosen and rejected replies are identical up to data.max_length={max_length}")
+    return Rendered(Tree(cut), "truncated", excess)
+
+
+def _dropped(reason: str) -> Rendered:
+    return Rendered(None, "dropped", reason)
+
+
+def _trimmed(branches: Sequence[Branch], kind: Kind, limit: int | None) -> tuple[Branch, ...]:
+    """The branches that still train something; none if that would part a reply from its label."""
+    kept = tuple(short for branch in branches if (short := _trim(branch, limit)) is not None)
+    return kept if kind == "supervised" or len(kept) == len(branches) else ()
+
+
+def _trim(branch: Branch, limit: int | None) -> Branch | None:
+    """The branch up to its last trained token within the limit."""
+    if branch.trained[-1] and (limit is None or len(branch) <= limit):
+        return branch
+    positions = np.flatnonzero(branch.trained[:limit])
+    if not len(positions):
+        return None
+    end = positions[-1] + 1
+    weights = None if branch.weights is None else branch.weights[: len(positions)]
+    return Branch(branch.ids[:end], branch.trained[:end], weights)
+
+
+def _identical_pair(branches: Sequence[Branch], kind: Kind) -> bool:
+    if kind != "pairs":
+        return False
+    chosen, rejected = branches
+    return np.array_equal(chosen.ids, rejected.ids) and np.array_equal(chosen.trained, rejected.trained)
