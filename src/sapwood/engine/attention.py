@@ -1,0 +1,152 @@
+"""Attention over a pack, at the cost of its trees.
+
+The pack is cut into blocks of consecutive tokens. In depth-first order, all that a block can see
+before itself is its first token's ancestors, so each block attends to those and to itself.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from sapwood.engine.seam import Layer, Window
+from sapwood.trees.pack import Pack
+
+SHORT_BLOCK = 96  # short spans share a block of up to this many tokens, to save on kernel launches
+LONG_BLOCK = 512  # the most queries in a block that needs a mask
+LARGE_MASK = 1 << 19  # a block with more query-key pairs than this keeps nothing for the backward pass
+
+
+@dataclass(frozen=True)
+class Block:
+    queries: range
+    keys: Tensor  # [keys], positions in the pack
+    causal: bool  # a single span, which needs no mask
+    recomputed: bool  # built again in the backward pass, so that memory stays linear in the pack
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The blocks for one kind of layer. Layers of a kind share their masks."""
+
+    blocks: list[Block]
+    kept_keys: Tensor  # the keys of every block that is not recomputed, end to end
+    biases: dict[range, Tensor]
+
+
+class PackAttention:
+    """The `Attention` of one forward pass over a pack."""
+
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        self.pack = pack
+        self.depths = torch.from_numpy(pack.depths).to(device)
+        self._ends = torch.from_numpy(pack.ends).to(device)
+        self._deepest = int(pack.depths.max())
+        self._plans: dict[tuple[Window | None, bool], Plan] = {}
+
+    @property
+    def used(self) -> bool:
+        return bool(self._plans)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        window = layer.window if layer.window and layer.window.size <= self._deepest else None
+        fused = not layer.softcap and layer.sinks is None
+        if (window, fused) not in self._plans:
+            self._plans[window, fused] = self._plan(window, fused, query.dtype)
+        plan = self._plans[window, fused]
+        # One gather and one split, because the backward pass of each slice would fill a whole pack with zeros.
+        sizes = [0 if block.recomputed else len(block.keys) for block in plan.blocks]
+        keys, values = (states.index_select(0, plan.kept_keys).split(sizes) for states in (key, value))
+        queries = query.split([len(block.queries) for block in plan.blocks])
+        outputs = []
+        for block, q, k, v in zip(plan.blocks, queries, keys, values, strict=True):
+            if block.recomputed:
+                attend = partial(self._gather_and_attend, block, layer, window, fused)
+                outputs.append(checkpoint(attend, q, key, value, use_reentrant=False))
+            elif block.causal:
+                # Blank queries in the ancestors' places line the span up with the kernel's own causal rule.
+                ancestors = len(k) - len(q)
+                outputs.append(_fused(pad(q, (0, 0, 0, 0, ancestors, 0)), k, v, layer, None)[ancestors:])
+            else:
+                outputs.append(_fused(q, k, v, layer, plan.biases[block.queries]))
+        return torch.cat(outputs)
+
+    def _plan(self, window: Window | None, fused: bool, dtype: torch.dtype) -> Plan:
+        blocks = list(self._blocks(window, fused))
+        kept = [block for block in blocks if not block.recomputed]
+        biases = {b.queries: _bias(self._visible(b, window), dtype) for b in kept if not b.causal}
+        return Plan(blocks, torch.cat([self._ends[:0], *(block.keys for block in kept)]), biases)
+
+    def _blocks(self, window: Window | None, fused: bool) -> Iterator[Block]:
+        for stretch, single in _merge_short(self.pack.spans()):
+            # Blank queries waste at most a quarter of the work while the ancestors are the fewer.
+            causal = single and fused and window is None and self.pack.depths[stretch.start] <= len(stretch)
+            length = len(stretch) if causal else LONG_BLOCK
+            for offset in range(0, len(stretch), length):
+                queries = stretch[offset : offset + length]
+                keys = np.concatenate(
+                    [self.pack.ancestors(queries.start), np.arange(queries.start, queries.stop)]
+                )
+                if window is not None:
+                    shallowest = self.pack.depths[queries.start : queries.stop].min()
+                    keys = keys[self.pack.depths[keys] > shallowest - window.size]
+                recomputed = not causal and (not fused or len(queries) * len(keys) > LARGE_MASK)
+                yield Block(queries, torch.from_numpy(keys).to(self.depths.device), bool(causal), recomputed)
+
+    def _visible(self, block: Block, window: Window | None) -> Tensor:
+        """[queries, keys]"""
+        queries = torch.arange(block.queries.start, block.queries.stop, device=block.keys.device)[:, None]
+        visible = (block.keys <= queries) & (queries < self._ends[block.keys])
+        if window is not None:
+            visible &= window.allows(self.depths[queries], self.depths[block.keys][None])
+        return visible
+
+    def _gather_and_attend(
+        self,
+        block: Block,
+        layer: Layer,
+        window: Window | None,
+        fused: bool,
+        q: Tensor,
+        key: Tensor,
+        value: Tensor,
+    ) -> Tensor:
+        k, v, visible = key[block.keys], value[block.keys], self._visible(block, window)
+        if fused:
+            return _fused(q, k, v, layer, _bias(visible, q.dtype))
+        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
+        weights = layer.weights(torch.einsum("qhd,khd->hqk", q, k), visible)
+        return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v)
+
+
+def _merge_short(spans: list[range]) -> list[tuple[range, bool]]:
+    """Joins neighbouring short spans. Each stretch comes with whether it is still a single span."""
+    stretches = [(spans[0], True)]
+    for span in spans[1:]:
+        joined = range(stretches[-1][0].start, span.stop)
+        if len(joined) <= SHORT_BLOCK:
+            stretches[-1] = (joined, False)
+        else:
+            stretches.append((span, True))
+    return stretches
+
+
+def _bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
+    """SDPA over [tokens, heads, head size], which is causal when there is no `bias`."""
+    if q.is_cuda and (bias is not None or q.dtype == torch.float32):
+        # CUDA's kernel for masks and for float32 has no grouped heads, and the fallback is quadratic in memory.
+        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
+    q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in (q, k, v))
+    output = scaled_dot_product_attention(
+        q, k, v, bias, layer.dropout, bias is None, scale=layer.scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return output.squeeze(0).transpose(0, 1)

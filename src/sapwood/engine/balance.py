@@ -1,0 +1,26 @@
+"""The mixture-of-experts balancing loss."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sapwood.engine.runner import States
+
+
+def experts_per_token(model: PreTrainedModel) -> int | None:
+    return getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+
+
+def balancing_loss(states: States, top_k: int) -> Tensor:
+    """E · Σₑ fₑ·pₑ over the tokens that ran, in all layers (Switch Transformer, arXiv 2101.03961).
+
+    fₑ is the share of tokens sent to expert e, and pₑ is the router's mean probability for it.
+    """
+    assert states.router_logits, "the caller has checked that the model reports its routers"
+    real = torch.from_numpy(np.unique(np.concatenate(states.paths))).to(states.values.device)
+    probabilities = (
+        torch.cat([logits.flatten(0, -2)[real] for logits in states.router_logits]).float().softmax(-1)
+    )
+    chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(top_k).indices, 1.0)
+    return probabilities.shape[-1] * (chosen.mean(0) * probabilities.mean(0)).sum()

@@ -1,0 +1,88 @@
+"""Runs branches through a model: as one pack where the model allows it, and as padded rows where not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from sapwood.engine.attention import PackAttention
+from sapwood.engine.head import Head
+from sapwood.engine.seam import Unsupported, run_backbone
+from sapwood.trees.pack import Indices, Pack
+from sapwood.trees.tree import Branch
+
+
+@dataclass(frozen=True)
+class States:
+    """The output of one forward pass."""
+
+    values: Tensor  # [positions, width]
+    paths: Sequence[Indices]  # for each branch, the position of each of its tokens
+    router_logits: tuple[Tensor, ...] | None  # for each layer of experts, [positions, experts]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A model with the way that it runs, which `check.make_runner` picks."""
+
+    model: PreTrainedModel
+    packed: bool
+    separate_head: bool  # when false, the states are the model's own logits
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.model.get_decoder()
+
+    @property
+    def head(self) -> Head:
+        return Head.of(self.model) if self.separate_head else Head(nn.Identity())
+
+    @property
+    def regime_boundary(self) -> int | None:
+        """The length past which the position encoding changes for the whole forward pass, as longrope's does."""
+        config = self.model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        for parameters in (rope, *(nested for nested in rope.values() if isinstance(nested, dict))):
+            if parameters.get("rope_type") == "longrope" or "long_mscale" in parameters:
+                return parameters["original_max_position_embeddings"]
+        return None
+
+    def __call__(self, branches: Sequence[Branch], *, routers: bool = False) -> States:
+        options = {"output_router_logits": True} if routers else {}
+        output, paths = (self._run_packed if self.packed else self._run_padded)(branches, options)
+        router_logits = getattr(output, "router_logits", None) if routers else None
+        return States(self.states_of(output).flatten(0, 1), paths, router_logits)
+
+    def states_of(self, output: Any) -> Tensor:
+        return output.last_hidden_state if self.separate_head else output.logits
+
+    def _run_packed(
+        self, branches: Sequence[Branch], options: dict[str, bool]
+    ) -> tuple[Any, Sequence[Indices]]:
+        pack = Pack.of(branches)
+        attention = PackAttention(pack, self.model.device)
+        ids = torch.from_numpy(pack.ids).to(self.model.device)
+        module = self.backbone if self.separate_head else self.model
+        output = run_backbone(module, ids, attention.depths, attention, **options)
+        if not attention.used:
+            raise Unsupported("it does not use transformers' attention interface")
+        return output, pack.paths
+
+    def _run_padded(
+        self, branches: Sequence[Branch], options: dict[str, bool]
+    ) -> tuple[Any, Sequence[Indices]]:
+        lengths = np.array([len(branch) for branch in branches])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(real.shape, dtype=np.int64)
+        ids[real] = np.concatenate([branch.ids for branch in branches])
+        output = (self.backbone if self.separate_head else self.model)(
+            input_ids=torch.from_numpy(ids).to(self.model.device),
+            attention_mask=torch.from_numpy(real).to(self.model.device, torch.long),
+            use_cache=False,
+            **options,
+        )
+        return output, [row * real.shape[1] + np.arange(length) for row, length in enumerate(lengths)]

@@ -1,0 +1,146 @@
+"""The one scoring path: trees in, a number for each trained token out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.engine import head
+from sapwood.engine.balance import balancing_loss, experts_per_token
+from sapwood.engine.runner import Runner, States
+from sapwood.trees.pack import Indices
+from sapwood.trees.packing import group_packed, group_padded
+from sapwood.trees.tree import Branch, Tree
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What to compute besides the log-probabilities, and at what temperature."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+    kl_to: "Scorer | None" = None  # the exact KL to this model
+    balance: bool = False  # the mixture-of-experts balancing loss
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A pack's results. Token tensors are [branches, trained tokens], left-aligned and zero where masked."""
+
+    rows: Tensor  # [branches], each branch's index among all those of the step
+    mask: Tensor
+    tokens: dict[str, Tensor]  # `logp`, and `entropy` and `kl` on request; from a classifier, `value`
+    size: int  # the number of tokens that ran
+    balance: Tensor | None = None
+
+    @property
+    def logp(self) -> Tensor:
+        return self.tokens["logp"]
+
+    def select(self, targets: Tensor) -> Tensor:
+        """This pack's part of a tensor over the whole step: [branches] or [branches, trained tokens]."""
+        return targets[self.rows] if targets.ndim == 1 else targets[self.rows, : self.mask.shape[1]]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    runner: Runner
+    budget: int  # tokens in a pack
+    chunk_size: int | None = None  # positions in a chunk of the head
+
+    @property
+    def device(self) -> torch.device:
+        return self.runner.model.device
+
+    def __call__(self, trees: Sequence[Tree], ask: Ask = Ask()) -> Iterator[Scores]:  # noqa: B008
+        """Scores `trees` a pack at a time. A tree's branches stay together and in order."""
+        offsets = [0, *accumulate(len(tree.branches) for tree in trees)]
+        for group in self._groups(trees):
+            rows = [row for index in group for row in range(offsets[index], offsets[index + 1])]
+            yield self._score([branch for index in group for branch in trees[index].branches], rows, ask)
+
+    @torch.no_grad()
+    def table(self, trees: Sequence[Tree], name: str = "logp", ask: Ask = Ask()) -> Tensor:  # noqa: B008
+        """One of `Scores.tokens` for every branch of `trees`, with no gradient: [branches, trained tokens]."""
+        counts = [branch.trained_count for tree in trees for branch in tree.branches]
+        table = torch.zeros(len(counts), max(counts, default=0), device=self.device)
+        for scores in self(trees, ask):
+            table[scores.rows, : scores.mask.shape[1]] = scores.tokens[name]
+        return table
+
+    def split(self, tree: Tree) -> list[Tree]:
+        """`tree` as runs of consecutive branches that fit the budget, for losses that are sums over branches."""
+        parts: list[list[Branch]] = []
+        for branch in tree.branches:
+            if parts and self._fit_together(Tree((*parts[-1], branch))):
+                parts[-1].append(branch)
+            else:
+                parts.append([branch])
+        return [Tree(tuple(part)) for part in parts]
+
+    def _fit_together(self, tree: Tree) -> bool:
+        if len({self._is_long(len(branch)) for branch in tree.branches}) > 1:
+            return False
+        if not self.runner.packed:
+            return len(tree.branches) * tree.depth <= self.budget
+        # Every part runs the prompt again, so a prompt over the budget still gets as many tokens of replies.
+        return tree.size <= max(self.budget, 2 * tree.branches[0].prompt_length)
+
+    def _is_long(self, depth: int) -> bool:
+        boundary = self.runner.regime_boundary
+        return boundary is not None and depth > boundary
+
+    def _groups(self, trees: Sequence[Tree]) -> Iterator[list[int]]:
+        regimes: dict[bool, list[int]] = {}
+        for index, tree in enumerate(trees):
+            regimes.setdefault(self._is_long(tree.depth), []).append(index)
+        group = group_packed if self.runner.packed else group_padded
+        for indices in regimes.values():
+            for members in group([trees[index] for index in indices], self.budget):
+                yield [indices[member] for member in members]
+
+    def _score(self, branches: list[Branch], rows: list[int], ask: Ask) -> Scores:
+        states = self.runner(branches, routers=ask.balance)
+        counts = torch.tensor([branch.trained_count for branch in branches])
+        mask = (torch.arange(int(counts.max())) < counts[:, None]).to(self.device)
+        if self.runner.model.can_generate():
+            flat = self._read_logits(states, branches, ask)
+        else:
+            flat = {"value": self.runner.model.score(states.values[_sources(states, branches)]).float()[:, 0]}
+        tokens = {
+            name: values.new_zeros(mask.shape).masked_scatter(mask, values) for name, values in flat.items()
+        }
+        top_k = experts_per_token(self.runner.model)
+        balance = balancing_loss(states, top_k) if ask.balance and top_k else None
+        return Scores(torch.tensor(rows, device=self.device), mask, tokens, len(states.values), balance)
+
+    def _read_logits(self, states: States, branches: list[Branch], ask: Ask) -> dict[str, Tensor]:
+        # A position that several branches share is projected once.
+        positions, firsts, sources = np.unique(
+            _sources(states, branches), return_index=True, return_inverse=True
+        )
+        statistics: dict[str, head.Statistic] = {"entropy": head.entropy} if ask.entropy else {}
+        if ask.kl_to is not None:
+            with torch.no_grad():
+                other = ask.kl_to.runner(branches)
+            matching = other.values[_sources(other, branches)[firsts]]
+            statistics["kl"] = head.kl_to(ask.kl_to.runner.head, matching, ask.temperature)
+        vocabulary = self.runner.model.config.get_text_config().vocab_size
+        return head.read_targets(
+            self.runner.head,
+            states.values.index_select(0, torch.from_numpy(positions).to(self.device)),
+            sources,
+            np.concatenate([branch.ids[branch.trained] for branch in branches]).astype(np.int64),
+            chunk_size=self.chunk_size or max(1, head.CHUNK_LOGITS[self.device.type] // vocabulary),
+            temperature=ask.temperature,
+            statistics=statistics,
+        )
+
+
+def _sources(states: States, branches: list[Branch]) -> Indices:
+    """For each trained token, branch after branch, the position that predicts it."""
+    pairs = zip(states.paths, branches, strict=True)
+    return np.concatenate([path[:-1][branch.trained[1:]] for path, branch in pairs])

@@ -1,0 +1,33 @@
+"""Picks the device and the compute type."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sapwood.config.model import ModelSettings
+from sapwood.errors import SapwoodError
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+
+def place(settings: ModelSettings) -> Placement:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise SapwoodError("model.device is cuda, but torch finds no CUDA device. Set model.device=cpu.")
+    device = torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16(device))
+    return Placement(device, torch.bfloat16 if bf16 else torch.float32)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

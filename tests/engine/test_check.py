@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+
+from sapwood.engine.check import make_runner
+from sapwood.engine.scorer import Scorer
+from sapwood.errors import SapwoodError
+from tests import plain
+from tests.engine.families import PACKED, family
+from tests.engine.test_scorer import assert_matches_plain
+from tests.tiny import make_model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hybrid_model_falls_back_and_says_why_in_one_line(dtype, caplog):
+    assert not make_runner(family("lfm2").to(dtype)).packed
+    (line,) = [record.getMessage() for record in caplog.records if record.name.startswith("sapwood")]
+    assert "plain" in line and "recurrent" in line and "\n" not in line
+
+
+def test_a_leak_far_below_rounding_noise_is_found():
+    model = make_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out + 1e-9 * out.roll(1, 1))
+    assert not make_runner(model).packed
+
+
+def test_a_model_that_ignores_position_ids_falls_back(caplog):
+    model = family("gpt2")
+    by_index = lambda module, inputs: (torch.arange(inputs[0].shape[1])[None],)  # noqa: E731
+    model.transformer.wpe.register_forward_pre_hook(by_index)
+    assert not make_runner(model).packed
+    assert "differ from a plain forward" in caplog.text
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_bf16_rounding_does_not_trip_the_check(name, caplog):
+    runner = make_runner(family(name).bfloat16())
+    assert runner.packed and runner.separate_head, caplog.text
+
+
+def test_an_unknown_head_uses_the_models_own_logits(caplog):
+    def unusual():
+        def triple(module, inputs, output):
+            output.logits = 3 * output.logits
+
+        model = make_model()
+        model.register_forward_hook(triple)
+        return model
+
+    runner, rng = make_runner(unusual()), np.random.default_rng(0)
+    assert runner.packed and not runner.separate_head
+    assert "full logits" in caplog.text
+    assert_matches_plain(Scorer(runner, 99), unusual(), [plain.random_tree(rng) for _ in range(3)], rng)
+
+
+def test_the_check_leaves_no_gradient_behind():
+    assert not plain.gradients(make_runner(make_model()).model)
+
+
+def test_broken_weights_are_refused():
+    model = make_model()
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(SapwoodError, match="NaN"):
+        make_runner(model)
