@@ -1,0 +1,115 @@
+"""Fills a source's store, in one process or several, or finds it in the cache."""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+
+from filelock import FileLock
+
+from sapwood.data.encoding import Job
+from sapwood.data.reading.rows import RawRow
+from sapwood.data.reading.sources import Rows
+from sapwood.data.store import Chunk, Store, Summary, write_store
+from sapwood.errors import SapwoodError
+from sapwood.runtime.files import atomic, cache_folder, digest
+
+BATCH = 256
+_worker_job: Job
+
+
+def open_store(rows: Rows, job: Job, *, workers: int, cached: bool) -> Store:
+    if not cached:
+        # The mapping outlives the folder's name.
+        with tempfile.TemporaryDirectory(prefix="sapwood-", ignore_cleanup_errors=True) as scratch:
+            return _build(Path(scratch) / "trees", rows, job, workers)
+    folder = cache_folder("trees") / _key(rows, job)
+    if (store := _open(folder)) is not None:
+        return store
+    try:
+        # Processes that start together wait for the first, and then find its work.
+        with FileLock(folder.with_suffix(".lock")):
+            if (store := _open(folder)) is not None:
+                return store
+            for stale in [folder, *folder.parent.glob(f".{folder.name}.*.partial")]:
+                shutil.rmtree(stale, ignore_errors=True)
+            return _build(folder, rows, job, workers)
+    except OSError as error:
+        raise SapwoodError(
+            f"Cannot write to the cache {folder.parent}: {error.strerror}. "
+            "Set SAPWOOD_CACHE to a writable folder, or data.cache=false."
+        ) from error
+
+
+def _open(folder: Path) -> Store | None:
+    try:
+        return Store(folder)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+@cache
+def _code_key() -> str:
+    """A change to how rows are read must never be hidden by an older entry, so the code is part of the key."""
+    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
+def _key(rows: Rows, job: Job) -> str:
+    options = (job.kind, job.max_length, job.reserve, job.truncation, job.skip_malformed)
+    return digest(_code_key(), rows.content_key, job.renderer.fingerprint, repr(job.reading), repr(options))
+
+
+def _build(folder: Path, rows: Rows, job: Job, workers: int) -> Store:
+    with atomic(folder) as draft:
+        write_store(draft, _chunks(rows, job, workers))
+    return Store(folder)
+
+
+def _chunks(rows: Rows, job: Job, workers: int) -> Iterator[Chunk]:
+    remaining = iter(rows)
+    batches = iter(lambda: list(islice(remaining, BATCH)), [])
+    head = list(islice(batches, 2))
+    if workers == 1 or len(head) < 2:
+        yield from map(job, chain(head, batches))
+    else:
+        yield from _in_parallel(job, chain(head, batches), workers)
+    yield Chunk.of([], Summary(file_warnings=list(rows.warnings)))
+
+
+def _in_parallel(job: Job, batches: Iterable[list[RawRow]], workers: int) -> Iterator[Chunk]:
+    """Chunks in order, with only a few batches in flight, so that memory does not grow with the file."""
+    # A forked worker need not import transformers again, nor run the user's script again.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(job,))
+    pending: deque[Future[Chunk]] = deque()
+    try:
+        for batch in batches:
+            pending.append(pool.submit(_work, batch))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool as error:
+        raise SapwoodError(
+            "A worker died while rendering rows, perhaps out of memory. Lower data.workers."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(job: Job) -> None:
+    global _worker_job
+    _worker_job = job
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads do not survive a fork
+
+
+def _work(batch: list[RawRow]) -> Chunk:
+    return _worker_job(batch)

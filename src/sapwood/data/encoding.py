@@ -1,0 +1,118 @@
+"""The work done for each row: recognise it, convert it, render it and encode it for the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from sapwood.config.data import Reading
+from sapwood.data.reading.rows import RawRow, place
+from sapwood.data.records import Example, Kind, Record, RowError, Tokens
+from sapwood.data.rendering import Rendered, Renderer
+from sapwood.data.shapes.convert import NOTES, WORDS, LeftOut, convert
+from sapwood.data.shapes.fields import Fields
+from sapwood.data.shapes.recognise import Shaped, recognise
+from sapwood.data.store import Chunk, Encoded, Summary, encode, encode_dropped
+from sapwood.errors import SapwoodError
+
+_MOST_COLUMNS = 100
+_PLAIN = (
+    "These rows are plain text, so the model's chat template is not applied. "
+    "To train prompts and replies as chats, set data.style=chat."
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that is needed to turn one source's rows into chunks. It is sent to worker processes."""
+
+    renderer: Renderer
+    reading: Reading
+    names: Sequence[str]  # of the source's files
+    holds: Kind | None  # the kind of most of the source's first rows
+    kind: Kind
+    max_length: int
+    reserve: int
+    truncation: Literal["truncate", "drop"]
+    skip_malformed: bool
+
+    def __call__(self, rows: Sequence[RawRow]) -> Chunk:
+        summary = Summary()
+        read = [self.read(row, summary) for row in rows]
+        records = [record for record in read if isinstance(record, Record)]
+        limit = self.max_length - self.reserve
+        rendered = iter(
+            self.renderer.render(records, self.kind, max_length=limit, truncation=self.truncation)
+        )
+        encoded = []
+        for row, record in zip(rows, read, strict=True):
+            try:
+                if isinstance(record, RowError):
+                    raise record
+                if isinstance(record, LeftOut):
+                    encoded.append(encode_dropped(row, record.reason))
+                else:
+                    encoded.append(self._encode(row, record, next(rendered), summary))
+            except RowError as error:
+                encoded.append(self._skip(row, error))
+        return Chunk.of(encoded, summary)
+
+    def read(self, row: RawRow, summary: Summary) -> Record | LeftOut | RowError:
+        if row.values is None:
+            return RowError(row.reason) if row.malformed else LeftOut(row.reason)
+        try:
+            fields = Fields(row.values, self.reading)
+            shaped = recognise(fields, self.reading, prompt_only=self.kind == "prompts")
+            self._check_like_the_rest(shaped)
+            record = convert(shaped, self.kind)
+        except RowError as error:
+            return error
+        self._describe(fields, shaped, summary)
+        return record
+
+    def _check_like_the_rest(self, shaped: Shaped) -> None:
+        """A row that has lost a field, such as its label, must not pass as a row of another shape."""
+        if self.kind == "prompts" or self.holds in (None, shaped.kind):
+            return
+        if self.holds == "supervised" and shaped.kind != "prompts":
+            return
+        lacking = {"pairs": "'chosen' and 'rejected'", "labelled": "'label'", "scored": "'score'"}
+        needs = lacking.get(self.holds or "") if shaped.kind != "prompts" or self.holds == "pairs" else None
+        raise RowError(
+            f"it lacks {needs or 'a reply (a completion, or an assistant turn)'}: the rows around it hold "
+            f"{WORDS[self.holds or self.kind]}. Complete it, or move it to another source."
+        )
+
+    def _describe(self, fields: Fields, shaped: Shaped, summary: Summary) -> None:
+        summary.shapes[shaped.shape] += 1
+        if len(summary.columns) < _MOST_COLUMNS:
+            summary.columns.update({name: False for name in fields.row if name not in summary.columns})
+        summary.columns.update(dict.fromkeys(fields.used, True))
+        if note := NOTES.get((shaped.kind, self.kind)):
+            (summary.warnings if shaped.kind == "scored" else summary.notes)[note] = None
+        if isinstance(shaped.record.prompt, str):
+            if self.renderer.tokenizer.chat_template and self.reading.style is None:
+                summary.notes[_PLAIN] = None
+            if "label" in fields and shaped.kind == "supervised":
+                summary.warnings["Texts with no prompt are all trained, whatever their label."] = None
+
+    def _encode(
+        self, row: RawRow, record: Record, rendered: Rendered | RowError, summary: Summary
+    ) -> Encoded:
+        if isinstance(rendered, RowError):
+            raise rendered
+        summary.warnings.update(dict.fromkeys(rendered.warnings))
+        if rendered.tree is None:
+            kept_free = f" ({self.reserve} of {self.max_length} tokens are kept for the reply)"
+            return encode_dropped(row, f"{rendered.reason}{kept_free if self.reserve else ''}")
+        example = Example(rendered.tree, labels=record.labels)
+        if self.kind == "prompts":
+            prompt = record.prompt
+            said = self.renderer.tokenizer.decode(list(prompt.ids)) if isinstance(prompt, Tokens) else prompt
+            example = Example(rendered.tree, prompt=said, tools=record.tools, columns=row.values or {})
+        return encode(row, example, rendered.status, rendered.reason)
+
+    def _skip(self, row: RawRow, error: RowError) -> Encoded:
+        if self.skip_malformed:
+            return encode_dropped(row, f"malformed: {error}")
+        where = place(self.names[row.file], row.number, row.line)
+        raise SapwoodError(f"{where}: {error} To drop such rows, set data.skip_malformed=true.") from None

@@ -1,0 +1,189 @@
+"""From settings to examples: read each source, render it into the cache, then split and mix."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from sapwood.config.data import DataSettings, Reading, Source
+from sapwood.data import mixing, totals
+from sapwood.data.building import open_store
+from sapwood.data.encoding import Job
+from sapwood.data.reading.sources import Rows
+from sapwood.data.records import Kind, RowError
+from sapwood.data.rendering import Renderer
+from sapwood.data.saving import save_mix
+from sapwood.data.shapes.convert import mismatch
+from sapwood.data.shapes.fields import Fields, known_columns
+from sapwood.data.shapes.recognise import recognise
+from sapwood.data.table import Examples, Part, RowResult, Table
+from sapwood.errors import SapwoodError
+from sapwood.runtime.files import digest
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MAX_LENGTH = 4096
+_SAMPLE = 100
+_APPLIES_TO = {
+    "config": "a Hub dataset or a workbook",
+    "split": "a Hub dataset or a folder",
+    "revision": "a Hub dataset",
+    "encoding": "a JSON, CSV or text file",
+    "text_unit": "a plain text file",
+}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    kind: Kind
+    train: Examples  # mixed, and not yet shuffled
+    eval: Examples
+    renderer: Renderer
+    max_length: int
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when any training or held-out example does, or their order."""
+        return digest(self.kind, *(e.table.content_keys(e.units).tobytes() for e in (self.train, self.eval)))
+
+    def totals(self) -> list[str]:
+        lines = totals.total_lines(self.kind, self.train, self.eval, self.max_length)
+        return [totals.printable(line) for line in lines]
+
+    def rows(self) -> Iterator[RowResult]:
+        """Every training input row in file order, before mixing and splitting."""
+        table = self.train.table
+        return map(table.result, range(len(table)))
+
+
+def prepare(
+    settings: DataSettings,
+    model: str,
+    kind: Kind | None,
+    seed: int,
+    *,
+    reserve: int = 0,
+    allow_empty: bool = False,
+) -> Prepared:
+    """With no `kind`, the first source's rows decide it. `reserve` tokens stay free for a prompt's reply."""
+    train_rows = _open_sources(settings, settings.train, "data.train")
+    eval_rows = _open_sources(settings, settings.eval or (), "data.eval")
+    _refuse_ignored(settings, [*settings.train, *(settings.eval or ())], train_rows + eval_rows)
+    renderer = Renderer.load(
+        model,
+        template=settings.template,
+        options=settings.template_options,
+        allow_control_tokens=settings.allow_control_tokens,
+    )
+    train_rows[0].limit = settings.limit
+    kind = kind or _kind_held(train_rows[0]) or "supervised"
+    reserve = reserve if kind == "prompts" else 0
+    max_length = _max_length(settings.max_length, renderer.context_length, reserve)
+
+    def render(sources: list[Rows], limit: int | None, may_be_empty: bool) -> Table:
+        parts: list[Part] = []
+        for rows in sources:
+            rows.limit = None if limit is None else limit - sum(len(part.store) for part in parts)
+            if rows.limit == 0:
+                logger.warning("data.limit was reached before %s, so none of its rows are used.", rows.name)
+                continue
+            parts.append(_render(rows, settings, renderer, kind, max_length, reserve))
+            if not may_be_empty:
+                _refuse_empty(parts[-1])
+        return Table(parts, merge=kind == "scored")
+
+    table = render(train_rows, settings.limit, allow_empty)
+    if eval_rows:
+        train, held_out = mixing.mix(table, seed), mixing.mix(render(eval_rows, None, allow_empty), seed)
+    else:
+        fraction = settings.eval_fraction
+        held_out = mixing.hold_out(table, fraction, seed) if fraction else Examples(table, table.units[:0])
+        train = mixing.mix(table, seed, without=held_out.units)
+    for warning in dict.fromkeys(totals.warning_lines(kind, train, held_out)):
+        logger.warning("%s", totals.printable(warning))
+    if settings.save_mix:
+        save_mix(settings.save_mix, kind, train, held_out)
+    return Prepared(kind, train, held_out, renderer, max_length)
+
+
+def _open_sources(settings: DataSettings, sources: Sequence[Source], key: str) -> list[Rows]:
+    resolved = [settings.resolve(source) for source in sources]
+    keys = [key] if len(sources) == 1 else [f"{key}[{index}]" for index in range(len(sources))]
+    return [Rows(source, name, known_columns(source)) for source, name in zip(resolved, keys, strict=True)]
+
+
+def _refuse_ignored(settings: DataSettings, sources: list[Source], opened: list[Rows]) -> None:
+    applicable = [rows.applicable for rows in opened]
+    for key, target in _APPLIES_TO.items():
+        for source, rows, keys in zip(sources, opened, applicable, strict=True):
+            if getattr(source, key) is not None and key not in keys:
+                raise SapwoodError(f"'{key}' applies to {target}, which {rows.name} is not. Remove it.")
+        if getattr(settings, key) is not None and not any(key in keys for keys in applicable):
+            raise SapwoodError(f"data.{key} applies to {target}, and no source is one. Remove it.")
+
+
+def _max_length(asked: int | None, context: int | None, reserve: int) -> int:
+    if asked is not None and context is not None and asked > context:
+        raise SapwoodError(
+            f"data.max_length is {asked:,}, but the model's context holds {context:,} tokens. Lower it."
+        )
+    default = DEFAULT_MAX_LENGTH + reserve
+    length = asked or min(default, context or default)
+    if reserve >= length:
+        raise SapwoodError(
+            f"A reply may take {reserve:,} tokens, which leaves no room for a prompt in {length:,}. "
+            f"Lower rollout.max_new_tokens{', or raise data.max_length' if length != context else ''}."
+        )
+    return length
+
+
+def _kind_held(rows: Rows) -> Kind | None:
+    """The kind of most of a source's first rows; None if none of them is sound."""
+    kinds: Counter[Kind] = Counter()
+    for row in islice((row for row in rows if row.values is not None or row.malformed), _SAMPLE):
+        try:
+            if row.values is not None:
+                kinds[recognise(Fields(row.values, rows.settings), rows.settings).kind] += 1
+        except RowError:
+            continue  # it is reported, with its place, when it is rendered
+    return max(kinds, key=lambda kind: (kinds[kind], kind != "prompts", kind != "supervised"), default=None)
+
+
+def _render(
+    rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, max_length: int, reserve: int
+) -> Part:
+    holds = _kind_held(rows)
+    if holds and (problem := mismatch(holds, kind)):
+        raise SapwoodError(f"{rows.name}: {problem}")
+    source = rows.settings
+    reading = Reading(columns=source.columns, prompt_template=source.prompt_template, style=source.style)
+    job = Job(
+        renderer,
+        reading,
+        rows.names,
+        holds,
+        kind,
+        max_length,
+        reserve,
+        settings.truncation,
+        settings.skip_malformed,
+    )
+    return Part(rows, job, open_store(rows, job, workers=settings.workers, cached=settings.cache))
+
+
+def _refuse_empty(part: Part) -> None:
+    table = Table([part], merge=False)
+    if not len(table):
+        raise SapwoodError(
+            f"{part.rows.name} has no rows. Check that it is the right file, and that it is whole."
+        )
+    if not len(table.units):
+        reasons = totals.printable(totals.name_rows(table, np.arange(len(table))))
+        raise SapwoodError(
+            f"No usable row is left of the {len(table):,} in {part.rows.name}. {reasons} "
+            "Mend the rows, or raise data.max_length if they are too long."
+        )

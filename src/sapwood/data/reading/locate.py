@@ -1,0 +1,114 @@
+"""Finds the files behind a path, folder or glob, or the dataset behind a Hub id."""
+
+import glob
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.data import Reading
+from sapwood.data.reading.formats import SUFFIXES, suffix
+from sapwood.errors import SapwoodError, first_line
+
+_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+_METADATA = ("readme", "license", "dataset_info", "dataset_infos", "dataset_dict", "state")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def is_hub_id(name: str) -> bool:
+    path = Path(name)
+    return bool(_HUB_ID.fullmatch(name)) and suffix(path) not in SUFFIXES and not path.parent.exists()
+
+
+def find_files(name: str, split: str | None, held_out: bool, key: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files = _data_files(path)
+        if not files:
+            raise SapwoodError(f"{key}: the folder {name} has no file that ends in {', '.join(SUFFIXES)}.")
+        return _files_of_split(path, files, split, held_out)
+    if path.exists():
+        raise SapwoodError(
+            f"{key}: {name} is a pipe or a device, which cannot be read twice. Save it as a file."
+        )
+    matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+    files = [match for match in matches if match.is_file() and not match.name.startswith("~$")]
+    if files:
+        return sorted(files, key=_natural_order)
+    if glob.has_magic(name):
+        raise SapwoodError(f"{key}: no file matches {name}. Check the pattern.")
+    neighbours = [str(other) for other in path.parent.glob("*")]
+    nearest = get_close_matches(str(path), neighbours, n=1, cutoff=0.8)
+    remedy = (
+        f"Did you mean '{nearest[0]}'?" if nearest else "Check the path; a Hub dataset is written owner/name."
+    )
+    raise SapwoodError(f"{key}: {name} does not exist. {remedy}")
+
+
+def _natural_order(path: Path) -> list[tuple[str, int]]:
+    """part-2 comes before part-10."""
+    return [(word, int(digits or -1)) for word, digits in re.findall(r"(\D*)(\d*)", path.as_posix())]
+
+
+def _data_files(folder: Path) -> list[Path]:
+    def is_data(path: Path) -> bool:
+        hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
+        # `datasets` leaves the results of `map` and `filter` beside a saved dataset.
+        derived = path.stem.lower() in _METADATA or path.match("cache-*.arrow")
+        return suffix(path) in SUFFIXES and not hidden and not derived and path.is_file()
+
+    return sorted(filter(is_data, folder.rglob("*")), key=_natural_order)
+
+
+def _files_of_split(folder: Path, files: list[Path], split: str | None, held_out: bool) -> list[Path]:
+    """A folder with both train.jsonl and test.jsonl must not be trained on whole."""
+
+    def named(word: str) -> list[Path]:
+        pattern = re.compile(rf"(?<![a-z]){re.escape(word.lower())}(?![a-z])")
+        return [file for file in files if pattern.search(file.relative_to(folder).as_posix().lower())]
+
+    splits = [word for word in ("train", *_HELD_OUT) if named(word)]
+    if split is None and not ("train" in splits and len(splits) > 1):
+        return files
+    if split is not None and not named(split):
+        raise SapwoodError(f"No file in {folder} has '{split}' in its name. Check data.split, or remove it.")
+    return named(split or _default_split(splits, held_out, str(folder)))
+
+
+def _default_split(splits: Collection[str], held_out: bool, name: str) -> str:
+    for split in _HELD_OUT if held_out else ("train",):
+        if split in splits:
+            return split
+    if len(splits) == 1:
+        return next(iter(splits))
+    raise SapwoodError(
+        f"{name} has the splits {', '.join(splits)}. Choose one, as {{path: {name}, split: NAME}}."
+    )
+
+
+def load_hub_dataset(name: str, settings: Reading, held_out: bool, key: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise SapwoodError(
+            f"{key}: {name} is not a file. To read it from the Hub, run `pip install 'sapwood[datasets]'`."
+        ) from None
+    try:
+        loaded = datasets.load_dataset(
+            name, settings.config, split=settings.split, revision=settings.revision
+        )
+    except Exception as error:  # the library raises a different type for each thing that can be missing
+        raise SapwoodError(
+            f"{key}: {name} is not a file, and loading it from the Hub failed: {_gist(error)}. Check the name, "
+            "data.config, data.split and data.revision, and run `hf auth login` if it is private."
+        ) from error
+    return loaded[_default_split(list(loaded), held_out, name)] if isinstance(loaded, dict) else loaded
+
+
+def _gist(error: Exception) -> str:
+    # The line that lists a dataset's configurations is not the first.
+    choices = re.search(r"available configs: (\[.*?\])", str(error))
+    return f"it needs data.config, one of {choices[1]}" if choices else first_line(error)

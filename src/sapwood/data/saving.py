@@ -1,0 +1,93 @@
+"""Writes the mix as JSON Lines that can be read back with no settings."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from sapwood.data.reading.rows import column_key
+from sapwood.data.records import Content, Kind, Record, Tokens
+from sapwood.data.shapes.fields import SPELLINGS
+from sapwood.data.store import Summary
+from sapwood.data.table import Examples
+from sapwood.errors import SapwoodError
+from sapwood.runtime.files import atomic
+
+_CHAT_COLUMNS = {spelling for role in ("system", "history", "tools") for spelling in SPELLINGS[role]}
+
+
+def save_mix(name: str, kind: Kind, train: Examples, held_out: Examples) -> None:
+    path = Path(name).expanduser()
+    targets = {path: train} | ({path.with_suffix(".eval.jsonl"): held_out} if held_out else {})
+    sources = {
+        file.resolve() for e in (train, held_out) for part in e.table.parts for file in part.rows.files
+    }
+    for target in targets:
+        if target.resolve() in sources:
+            raise SapwoodError(
+                f"data.save_mix would overwrite {target}, which is a source. Save it elsewhere."
+            )
+    for target, examples in targets.items():
+        with atomic(target) as draft:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _write(draft, kind, examples)
+
+
+def _write(path: Path, kind: Kind, examples: Examples) -> None:
+    table = examples.table
+    order = [row for unit in examples.units.tolist() for row in table.members(unit)]
+    offsets = dict.fromkeys(order, 0)
+    # Sources are read forwards, but the mix repeats and reorders their rows.
+    with tempfile.TemporaryFile() as lines, path.open("wb") as file:
+        for start, part in zip(table.starts, table.parts, strict=False):
+            for number, row in enumerate(part.rows, start):
+                if number in offsets and isinstance(record := part.job.read(row, Summary()), Record):
+                    offsets[number] = lines.tell()
+                    text = json.dumps(
+                        _as_row(record, kind, row.values or {}), ensure_ascii=False, default=str
+                    )
+                    lines.write(text.encode(errors="backslashreplace") + b"\n")
+        for number in order:
+            lines.seek(offsets[number])
+            file.write(lines.readline())
+
+
+def _as_row(record: Record, kind: Kind, columns: dict[str, Any]) -> dict[str, Any]:
+    extras = {"tools": record.tools, "chat_template_kwargs": dict(record.template_options)}
+    row = _contents(record, kind) | {name: value for name, value in extras.items() if value}
+    if kind != "prompts":
+        return row
+    # Rewards read the other columns. Those that would change how the prompt is read are already in it.
+    absorbed = {
+        "prompt",
+        *(_CHAT_COLUMNS | set(SPELLINGS["messages"]) if isinstance(record.prompt, str) else ()),
+    }
+    return row | {name: value for name, value in columns.items() if column_key(name) not in {*absorbed, *row}}
+
+
+def _contents(record: Record, kind: Kind) -> dict[str, Any]:
+    prompt, replies = record.prompt, record.replies
+    if len(replies) == 2 and (kind in ("pairs", "labelled") or isinstance(prompt, Tokens) or not prompt):
+        named = _named("chosen", replies[0]) | _named("rejected", replies[1])
+        return (_named("prompt", prompt) if prompt else {}) | named
+    if kind == "prompts":
+        return _named("prompt", prompt)
+    if len(replies) > 1:
+        return {"prompt": prompt, "completions": list(replies), "scores": list(record.labels)}
+    label = {"label" if kind == "labelled" else "score": value for value in record.labels}
+    reply = replies[0]
+    if isinstance(prompt, Tokens) and isinstance(reply, Tokens):
+        mask = [False] * len(prompt.ids) + list(reply.trained or [True] * len(reply.ids))
+        return {"input_ids": prompt.ids + reply.ids, "completion_mask": list(map(int, mask))} | label
+    if prompt or label:
+        return {"prompt": prompt, "completion": reply} | label
+    return {"messages" if isinstance(reply, list) else "text": reply}
+
+
+def _named(name: str, content: Content) -> dict[str, Any]:
+    if not isinstance(content, Tokens):
+        return {name: content}
+    if content.trained is None:
+        return {f"{name}_ids": content.ids}
+    labels = [token if trained else -100 for token, trained in zip(content.ids, content.trained, strict=True)]
+    return {f"{name}_ids": content.ids, f"{name}_labels": labels}

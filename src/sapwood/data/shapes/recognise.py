@@ -1,0 +1,256 @@
+"""Works out a row's shape from its columns."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sapwood.config.data import Reading
+from sapwood.data.reading.rows import column_key, describe
+from sapwood.data.records import Content, Kind, Message, Record, RowError
+from sapwood.data.shapes.fields import Fields, as_label, as_list, as_number, as_text
+from sapwood.data.shapes.messages import as_messages, as_tools, last_answer, split_shared, transcript
+from sapwood.data.shapes.tokens import read_tokens
+
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+Given = tuple[str, Any]  # a field's name and its value
+
+
+@dataclass(frozen=True)
+class Shaped:
+    kind: Kind  # what the row holds, which need not be what the method takes
+    shape: str  # for people
+    record: Record
+
+
+def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> Shaped:
+    """With `prompt_only`, answers, labels and scores may hold anything, because only rewards read them."""
+    if "media" in fields and fields.peek("media") not in ("", [], "[]"):
+        raise RowError(
+            f"'{fields.name('media')}' holds media, and only text can be read. To train on the text alone, "
+            "remove that column, by hand or with data.transform."
+        )
+    if tokenised := read_tokens(fields):
+        shaped = _with_label(fields, Shaped(tokenised[0], "tokenised rows", tokenised[1]))
+        return replace(shaped, shape="tokenised pairs") if shaped.kind == "pairs" else shaped
+    shaped = _read_text_row(fields, settings.style, prompt_only)
+    options = fields.optional("template_options") or {}
+    if not isinstance(options, dict):
+        raise RowError(f"'chat_template_kwargs' is {describe(options)}. Make it an object.")
+    tools = fields.optional("tools") if isinstance(shaped.record.prompt, list) else None
+    if tools or options:
+        tools = tools and as_tools(tools, fields.name("tools"))
+        options = {name: value for name, value in options.items() if value is not None}
+        return replace(shaped, record=replace(shaped.record, tools=tools, template_options=options))
+    return shaped
+
+
+def _read_text_row(fields: Fields, style: str | None, prompt_only: bool) -> Shaped:
+    role = _prompt_role(fields, prompt_only)
+    if prompt_only and role:
+        return Shaped("prompts", *_assemble(fields, role, [], style))
+    if "chosen" in fields or "rejected" in fields:
+        sides = [(fields.name(side), fields.take(side)) for side in ("chosen", "rejected")]
+        form, record = _assemble(fields, role, sides, style)
+        return Shaped("pairs", f"preference pairs of {form}", record)
+    if role and "completions" in fields and "completion" not in fields:
+        return _read_scored_list(fields, role, style)
+    if role == "messages" and ("completion" not in fields or _is_answered(fields)):
+        messages = _with_system(fields, as_messages(fields.take(role), fields.name(role)))
+        if not messages:
+            raise RowError(f"'{fields.name(role)}' is empty. Give it messages, or remove the row.")
+        if last_answer(messages) == len(messages):
+            return Shaped("prompts", "chats with no answer", Record(messages))
+        return _with_label(fields, Shaped("supervised", "chats", Record([], (messages,))))
+    if role and ("completion" in fields or fields.is_null("completion")):
+        reply = (fields.name("completion"), fields.take("completion"))
+        form, record = _assemble(fields, role, [reply], style)
+        return _with_label(fields, Shaped("supervised", f"prompts and replies of {form}", record))
+    if "text" in fields:
+        text = fields.text("text")
+        if style != "plain" and (turns := transcript(text)):
+            return _with_label(
+                fields, Shaped("supervised", "Human/Assistant transcripts", Record([], (turns,)))
+            )
+        return Shaped("supervised", "plain text", Record("", (text,)))
+    if role:
+        form, record = _assemble(fields, role, [], style)
+        return Shaped("prompts", f"prompts of {form}", record)
+    raise RowError(_unrecognised(fields))
+
+
+def _unrecognised(fields: Fields) -> str:
+    for role in ("messages", "prompt", "question", "text", "chosen"):
+        if fields.is_null(role):
+            return f"'{fields.name(role)}' is null. Fill it in, or remove the row."
+    names = ", ".join(repr(name[:30]) for name in list(fields.row)[:12]) or "none"
+    return (
+        f"no known shape has these columns: {names}. A table needs a header line. Say which column is which, as "
+        "in data.columns.question=NAME data.columns.completion=NAME, or use data.prompt_template or data.transform."
+    )
+
+
+def _prompt_role(fields: Fields, prompt_only: bool) -> str | None:
+    # Many chat datasets repeat the first question in a `prompt` column.
+    chat_first = not (prompt_only and isinstance(fields.peek("prompt"), list))
+    for role in ("messages",) * chat_first + ("prompt", "question"):
+        if role in fields:
+            return role
+    if fields.is_null("prompt") or fields.is_null("question"):
+        return None
+    return "input" if "input" in fields else None
+
+
+def _is_answered(fields: Fields) -> bool:
+    messages = as_messages(fields.peek("messages"), fields.name("messages"))
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _with_label(fields: Fields, shaped: Shaped) -> Shaped:
+    """A single reply is labelled or scored when a column says so."""
+    if shaped.kind != "supervised":
+        return shaped
+    if "label" in fields:
+        labels = (as_label(fields.take("label"), fields.name("label")),)
+        return Shaped("labelled", f"labelled {shaped.shape}", replace(shaped.record, labels=labels))
+    if "score" in fields or fields.is_null("score"):
+        score = as_number(fields.take("score"), fields.name("score")) if "score" in fields else None
+        labels = () if score is None else (score,)  # type: ignore[assignment]
+        return Shaped("scored", f"scored {shaped.shape}", replace(shaped.record, labels=labels))
+    return shaped
+
+
+def _read_scored_list(fields: Fields, role: str, style: str | None) -> Shaped:
+    name = fields.name("completions")
+    replies = as_list(fields.take("completions"), name)
+    scores = as_list(fields.take("scores"), fields.name("scores"))
+    if len(scores) != len(replies):
+        raise RowError(
+            f"'{name}' has {len(replies)} replies, but '{fields.name('scores')}' has {len(scores)} scores. "
+            "Give one for each, and null for a reply that has none."
+        )
+    numbers = [as_number(score, f"{fields.name('scores')}[{index}]") for index, score in enumerate(scores)]
+    given = [(f"{name}[{index}]", reply) for index, reply in enumerate(replies) if numbers[index] is not None]
+    form, record = _assemble(fields, role, given, style)
+    labels = tuple(number for number in numbers if number is not None)
+    return Shaped(
+        "scored", f"prompts with lists of scored replies, of {form}", replace(record, labels=labels)
+    )
+
+
+def _assemble(
+    fields: Fields, role: str | None, replies: list[Given], style: str | None
+) -> tuple[str, Record]:
+    """Joins a prompt and its replies as one type of content, and says which."""
+    prompt = fields.peek(role) if role else None
+    written = isinstance(prompt, str) and bool(_WRITTEN_CHAT.match(prompt))
+    if written or (
+        len(replies) > 1 and all(isinstance(v, str) and _WRITTEN_CHAT.match(v) for _, v in replies)
+    ):
+        replies = [
+            (n, as_messages(v, n) if isinstance(v, str) and _WRITTEN_CHAT.match(v) else v) for n, v in replies
+        ]
+    chats = [_as_chat(value, name, style) for name, value in replies]
+    form = "messages" if any(_is_structured(value) for _, value in replies) else "Human/Assistant transcripts"
+    if replies and all(chat and chat[0]["role"] != "assistant" for chat in chats):
+        return form, _join_chats(fields, role, [chat or [] for chat in chats])
+    if role is None:
+        if any(_is_structured(value) for _, value in replies) or style == "chat":
+            raise RowError("the replies have no prompt. Add a 'prompt' column, or give each as a whole chat.")
+        return "plain text", Record("", tuple(as_text(value, name) for name, value in replies))
+    if written or role == "messages" or _is_structured(prompt):
+        opening = as_messages(fields.take(role), fields.name(role))
+        return "messages", _chat_record(fields, opening, replies)
+    question = _question(fields, role)
+    if style != "plain" and (turns := transcript(question)):
+        opening = turns[:-1] if turns[-1] == {"role": "assistant", "content": ""} else turns
+        trimmed = [(name, value.strip() if isinstance(value, str) else value) for name, value in replies]
+        return "Human/Assistant transcripts", _chat_record(fields, opening, trimmed)
+    if any(_is_structured(value) for _, value in replies) or not _is_plain(fields, role, style):
+        opening = [*_history(fields), {"role": "user", "content": question}]
+        return "text, as a chat", _chat_record(fields, opening, replies)
+    return "plain text", _plain_record(fields, role, question, replies)
+
+
+def _is_structured(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict)
+
+
+def _is_plain(fields: Fields, role: str, style: str | None) -> bool:
+    if style is not None:
+        return style == "plain"
+    # A blank cell counts too, or the rows of one table would differ in style.
+    return role == "prompt" and not any(
+        part in fields or fields.is_null(part) for part in ("system", "history", "tools")
+    )
+
+
+def _as_chat(value: Any, name: str, style: str | None) -> list[Message] | None:
+    if _is_structured(value):
+        return as_messages(value, name)
+    return transcript(as_text(value, name)) if style != "plain" else None
+
+
+def _question(fields: Fields, role: str) -> str:
+    question = fields.text(role)
+    if role == "question" and "input" in fields and (extra := fields.text("input")).strip():
+        return f"{question}\n\n{extra}" if question else extra
+    return question
+
+
+def _history(fields: Fields) -> list[Message]:
+    history, name = fields.optional("history") or [], fields.name("history")
+    if not all(isinstance(turn, list | tuple) for turn in as_list(history, name)):
+        return as_messages(history, name)
+    if any(len(turn) != 2 for turn in history):
+        raise RowError(f"'{name}' has an entry that is not a pair. Write each as [question, answer].")
+    roles = ("user", "assistant")
+    return [
+        {"role": r, "content": as_text(said, name)}
+        for turn in history
+        for r, said in zip(roles, turn, strict=True)
+    ]
+
+
+def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
+    if "system" not in fields or (messages and messages[0]["role"] in ("system", "developer")):
+        return messages
+    system = fields.text("system")
+    return [{"role": "system", "content": system}, *messages] if system.strip() else messages
+
+
+def _chat_record(fields: Fields, opening: list[Message], replies: list[Given]) -> Record:
+    if not any(message["role"] != "user" or message["content"].strip() for message in opening):
+        raise RowError("the prompt is empty. Fill it in, or remove the row.")
+    answers: list[Content] = [
+        as_messages(value, name)
+        if _is_structured(value)
+        else [{"role": "assistant", "content": as_text(value, name)}]
+        for name, value in replies
+    ]
+    return Record(_with_system(fields, opening), tuple(answers))
+
+
+def _join_chats(fields: Fields, role: str | None, chats: list[list[Message]]) -> Record:
+    """Replies that are whole chats carry their own prompt, which a prompt column at most repeats."""
+    if role and _is_structured(fields.peek(role)):
+        opening = as_messages(fields.take(role), fields.name(role))
+        if opening and not any(chat[0] == opening[0] for chat in chats):
+            chats = [opening + chat for chat in chats]
+    shared, rests = split_shared(chats)
+    if not any(message["role"] not in ("system", "developer") for message in shared):
+        raise RowError(
+            "the chats differ from their first question on, so they share no prompt. Give them one."
+        )
+    return Record(_with_system(fields, shared), tuple(rests))
+
+
+def _plain_record(fields: Fields, role: str, question: str, replies: list[Given]) -> Record:
+    if (
+        role != "prompt"
+        and not question[-1:].isspace()
+        and column_key(fields.name(role)) != "data.prompt_template"
+    ):
+        question += "\n"  # a question, unlike a prompt, was not written to run on into its answer
+    if earlier := [message["content"] for message in _with_system(fields, _history(fields))]:
+        question = "\n\n".join([*earlier, question])
+    return Record(question, tuple(as_text(value, name) for name, value in replies))

@@ -1,0 +1,107 @@
+"""What is said about prepared data: its totals, and the warnings."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sapwood.data.records import Kind
+from sapwood.data.store import DROPPED, TRUNCATED
+from sapwood.data.table import Examples, Indices, Part, Table
+
+_NAMED = 3
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with the characters that a terminal would obey, or not show, written out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def total_lines(kind: Kind, train: Examples, held_out: Examples, max_length: int) -> Iterator[str]:
+    table = train.table
+    for part in table.parts:
+        yield _shape_line(part)
+    yield from dict.fromkeys(note for part in table.parts for note in part.store.summary.notes)
+    yield f"Rows: {_row_counts(table)}"
+    if len(table.units):
+        yield _token_line(table, kind, max_length)
+    if len(table.units) < np.count_nonzero(table.index["status"] != DROPPED):
+        yield f"Rows with the same prompt are merged, which leaves {count(len(table.units), 'example')}."
+    if len(table.parts) > 1 or len(train) + len(held_out) * (held_out.table is table) != len(table.units):
+        amounts = np.histogram(train.units, np.array(table.starts) - 0.5)[0]
+        shares = [
+            f"{amount:,} from {part.rows.name}" for amount, part in zip(amounts, table.parts, strict=True)
+        ]
+        yield f"Mix: {count(len(train), 'example')} = {' + '.join(shares)}"
+    if held_out.table is not table:
+        yield f"Held out: {count(len(held_out), 'example')}; rows: {_row_counts(held_out.table)}"
+    elif held_out:
+        yield f"Held out: {count(len(held_out), 'example')}, which leaves {len(train):,} for training"
+
+
+def _shape_line(part: Part) -> str:
+    summary, files = part.store.summary, part.rows.files
+    shapes = [f"{s} ({n:,})" if len(summary.shapes) > 1 else s for s, n in summary.shapes.most_common()]
+    name = part.rows.names[0] if len(files) < 2 else f"{part.rows.name} ({len(files)} files)"
+    line = f"{name}: {'; '.join(shapes) or 'no rows of a known shape'}"
+    used = [column for column, is_used in summary.columns.items() if is_used]
+    unused = [column for column, is_used in summary.columns.items() if not is_used]
+    line += f", from {_listed(used)}" if used else ""
+    return line + (f" (other columns: {_listed(unused)})" if unused else "")
+
+
+def _listed(columns: list[str]) -> str:
+    more = f" and {len(columns) - 8} more" if len(columns) > 8 else ""
+    return ", ".join(f"'{column[:40]}'" for column in columns[:8]) + more
+
+
+def _row_counts(table: Table) -> str:
+    dropped, truncated = (
+        np.count_nonzero(table.index["status"] == status) for status in (DROPPED, TRUNCATED)
+    )
+    return (
+        f"{len(table):,} read = {len(table) - dropped:,} used + {dropped:,} dropped; {truncated:,} truncated"
+    )
+
+
+def _token_line(table: Table, kind: Kind, max_length: int) -> str:
+    tokens, unshared, trained = (int(table.index[name].sum()) for name in ("tokens", "unshared", "trained"))
+    longest = f"the longest sequence has {table.index['depth'].max():,} of at most {max_length:,}"
+    if kind == "prompts":
+        return f"Tokens: {tokens:,} in prompts; {longest}"
+    if kind == "scored":
+        tokens = sum(table.example(unit).tree.size for unit in table.units.tolist())
+    saved = f"{unshared - tokens:,} saved by sharing ({1 - tokens / unshared:.0%})"
+    return f"Tokens: {tokens:,} to run, {trained:,} trained, {saved}; {longest}"
+
+
+def warning_lines(kind: Kind, train: Examples, held_out: Examples) -> Iterator[str]:
+    tables = {"": train.table} | ({} if held_out.table is train.table else {"held-out ": held_out.table})
+    for adjective, table in tables.items():
+        for part in table.parts:
+            yield from (f"{part.rows.names[file]}: {said}" for file, said in part.store.summary.file_warnings)
+            yield from part.store.summary.warnings
+        for status, verb in ((DROPPED, "Dropped"), (TRUNCATED, "Truncated")):
+            if len(rows := np.flatnonzero(table.index["status"] == status)):
+                yield f"{verb} {len(rows):,} of {count(len(table), adjective + 'row')}. {name_rows(table, rows)}"
+    key = "prompt_key" if kind == "scored" else "tree_key"
+    leaked = held_out.units[
+        np.isin(held_out.table.index[key][held_out.units], train.table.index[key][train.units])
+    ]
+    if len(leaked):
+        yield (
+            f"Also in the training data: {len(leaked):,} of {count(len(held_out), 'held-out example')}, the first "
+            f"at {held_out.table.result(int(leaked[0])).origin}. Held-out metrics will look better than they are; "
+            "remove the duplicates."
+        )
+
+
+def name_rows(table: Table, rows: Indices) -> str:
+    results = [table.result(row) for row in rows[:_NAMED].tolist()]
+    named = " ".join(f"{result.origin}: {(result.reason or '').rstrip('.')}." for result in results)
+    return named + (" `sapwood inspect` lists the rest." if len(rows) > _NAMED else "")
