@@ -1,0 +1,89 @@
+"""Finds the answer in a reply or in a worked solution."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+from sapwood.rewards.batch import Text
+
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+# A minus straight after a word or a bracket subtracts, or is a hyphen.
+_NUMBER = re.compile(
+    rf"(?P<minus>(?<![\w)\]-])-)?(?P<top>(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}}(?!\d))?)"
+    rf"(?:/(?P<bottom>{_DECIMAL}))?"
+)
+_UNITS = re.compile(r"(?:\s*(?:[%°./]|[^\W\d]{2,})|\s+[^\W\d])*+\s*")
+_FORMULA_BEFORE = re.compile(r"(?:[\^_{√]|\\sqrt)$")
+_FORMULA_AFTER = re.compile(r"[\^{π√]|\s*\\(?:pi|sqrt|[dt]?frac)")
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"−", "-"),
+        (r"\{,\}|,\\!|(?<=\d)\\,(?=\d)", ","),
+        (r"\\?[$€£¥]|\\[,;!]", ""),
+        (r"\\%", "%"),
+        (r"\^\{?\\circ\}?", "°"),
+        (r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}|\\ ", r" \1"),
+        (r"(?<=[^\W\d]{2})\^(?:\{[23]\}|[23])|(?<= m)\^(?:\{[23]\}|[23])", ""),  # cm^2 is a unit
+        (r"(?<!\d)\\[dt]?frac(?:\{(-?[\d.,]+)\}\{([\d.,]+)\}|(\d)(\d))", r"\1\3/\2\4"),
+    ]
+]
+
+
+def reply_text(completion: Text) -> str:
+    """A reply's text. Of several messages, the assistant's last counts."""
+    if isinstance(completion, str):
+        return completion
+    return next(
+        (turn.get("content") or "" for turn in reversed(completion) if turn["role"] == "assistant"), ""
+    )
+
+
+def after_reasoning(text: str) -> str:
+    """What follows a think block. A reply that never closes its block has given no answer."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def last_boxed(text: str) -> str | None:
+    r"""The content of the last `\boxed{...}`, or None if there is none or it is never closed."""
+    _, opening, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for index, character in enumerate(rest if opening else ""):
+        depth += (character == "{") - (character == "}")
+        if not depth:
+            return rest[:index]
+    return None
+
+
+def final_number(text: str) -> Fraction | None:
+    r"""The number in the last box, or without a box the last number.
+
+    None when there is no number, or when it is only part of a formula, as in `2\sqrt{3}`.
+    """
+    boxed = last_boxed(text)
+    if boxed is not None:
+        plain = _without_markup(boxed).rpartition("=")[2].strip()
+        match = _NUMBER.match(plain)
+        return _value(match) if match and _UNITS.fullmatch(plain, match.end()) else None
+    plain = _without_markup(text)
+    matches = list(_NUMBER.finditer(plain))
+    if not matches:
+        return None
+    last = matches[-1]
+    if _FORMULA_BEFORE.search(plain, 0, last.start()) or _FORMULA_AFTER.match(plain, last.end()):
+        return None
+    return _value(last)
+
+
+def _without_markup(text: str) -> str:
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    # Through Decimal, because int() refuses the thousands of digits that a looping model writes.
+    top, bottom = (Fraction(Decimal((match[part] or "1").replace(",", ""))) for part in ("top", "bottom"))
+    if not bottom:
+        return None
+    return -top / bottom if match["minus"] else top / bottom
