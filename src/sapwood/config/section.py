@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 
 class Section(BaseModel):
@@ -22,11 +22,11 @@ class Section(BaseModel):
             return value
         return {cls.short_form: value}
 
-    @field_validator("*", mode="before")
+    @field_validator("*", mode="wrap")
     @classmethod
-    def _refuse_flag_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_flag_as_number(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        result = validate(value)
         # pydantic would read `steps: true` as 1.
-        annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
+        if isinstance(value, bool) and type(result) in (int, float):
             raise ValueError("it needs a number, not true or false")
-        return value
+        return result

@@ -5,11 +5,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sapwood.engine.runner import States
+from sapwood.engine.runner import Runner, States
+from sapwood.errors import SapwoodError
+from sapwood.trees.tree import Branch
 
 
 def experts_per_token(model: PreTrainedModel) -> int | None:
     return getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+
+
+@torch.no_grad()
+def check_routers(runner: Runner) -> None:
+    if not (experts_per_token(runner.model) and runner([Branch.reply([0], [0])], routers=True).router_logits):
+        raise SapwoodError(
+            "method.balancing_weight needs a mixture of experts that reports its routers' logits, "
+            f"which {runner.model.name_or_path} is not. Remove it."
+        )
 
 
 def balancing_loss(states: States, top_k: int) -> Tensor:

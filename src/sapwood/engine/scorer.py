@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 
 import numpy as np
 import torch
@@ -70,6 +70,15 @@ class Scorer:
         for scores in self(trees, ask):
             table[scores.rows, : scores.mask.shape[1]] = scores.tokens[name]
         return table
+
+    def sums(self, trees: Sequence[Tree]) -> list[list[float]]:
+        """For each tree, the summed log-probability of each of its branches."""
+        sums: dict[int, float] = {}
+        with torch.no_grad():
+            for scores in self(trees):
+                sums.update(zip(scores.rows.tolist(), scores.logp.sum(1).tolist(), strict=True))
+        rows = count()
+        return [[sums[next(rows)] for _ in tree.branches] for tree in trees]
 
     def split(self, tree: Tree) -> list[Tree]:
         """`tree` as runs of consecutive branches that fit the budget, for losses that are sums over branches."""

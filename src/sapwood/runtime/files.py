@@ -39,20 +39,28 @@ def digest(*parts: Any) -> str:
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yields a path at which to write a file or folder, which becomes `target` if the block succeeds."""
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+def writing(target: Path) -> Iterator[None]:
+    """Turns a failure to write, such as a full disk, into one message."""
     try:
-        yield draft
-        for path in draft.rglob("*") if draft.is_dir() else [draft]:
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-        draft.replace(target)
+        yield
     except OSError as error:
         raise SapwoodError(
             f"Cannot write {target}: {error.strerror or error}. Check the folder's free space and permissions."
         ) from error
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yields a path at which to write a file or folder, which becomes `target` if the block succeeds."""
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with writing(target):
+            yield draft
+            for path in draft.rglob("*") if draft.is_dir() else [draft]:
+                if path.is_file():
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
+            draft.replace(target)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""Reads settings from YAML files and `key=value` overrides."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sapwood.config.root import Config
+from sapwood.config.section import Section
+from sapwood.errors import SapwoodError
+
+SHORT_FORMS = {"method": "name", "model": "name", "data": "train"}
+
+
+class Loader(yaml.SafeLoader):
+    """Safe YAML that refuses a repeated key, where the last would win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML follows YAML 1.1, in which 1e-6 is text.
+Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
+def from_arguments(arguments: Sequence[str]) -> Config:
+    """The settings of a command line: an optional YAML file, and then overrides."""
+    settings: dict[str, Any] = {}
+    for position, argument in enumerate(arguments):
+        if position == 0 and ("=" not in argument or Path(argument).is_file()):
+            settings = read_file(Path(argument))
+        else:
+            settings = merge(settings, _parse_override(argument))
+    return Config(**settings)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(path.expanduser().read_bytes(), Loader)
+    except OSError as error:
+        raise SapwoodError(
+            f"Cannot read the settings file {path}: {error.strerror}. Give a YAML file, or settings as key=value."
+        ) from error
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise SapwoodError(
+            f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}. "
+            f"Mend the YAML, or if this is a data file, write data={path}."
+        ) from error
+    if settings is not None and not isinstance(settings, dict):
+        raise SapwoodError(f"{path} does not hold settings. If it is a data file, write data={path}.")
+    return {str(key): value for key, value in (settings or {}).items()}
+
+
+def _parse_override(argument: str) -> dict[str, Any]:
+    key, equals, text = argument.partition("=")
+    if not equals or not all(key.split(".")) or key.startswith("-"):
+        raise SapwoodError(f"Cannot read '{argument}'. Write settings as key=value, such as train.steps=100.")
+    try:
+        value = yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        raise SapwoodError(
+            f"Setting {key}: its value is not valid YAML. To pass it as text, quote it twice: {key}=\"'...'\"."
+        ) from error
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` laid over `base`, key by key. A short form changes only the field that it stands for."""
+    return _merge(_expand(base), _expand(overrides))
+
+
+def _expand(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: {SHORT_FORMS[key]: value} if key in SHORT_FORMS and not isinstance(value, dict | None) else value
+        for key, value in settings.items()
+    }
+
+
+def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        both = value and isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both else value
+    return merged
+
+
+def explicit(section: Section) -> dict[str, Any]:
+    """The settings that the user gave, with no defaults, as `Config` takes them."""
+    values = {name: getattr(section, name) for name in section.model_fields_set}
+    return {name: explicit(value) if isinstance(value, Section) else value for name, value in values.items()}

@@ -1,0 +1,85 @@
+"""All of a run's settings."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from pydantic import Field, SerializeAsAny, ValidationError, field_validator, model_validator
+
+from sapwood.config.data import DataSettings
+from sapwood.config.explain import explain
+from sapwood.config.methods import METHODS, MethodSettings
+from sapwood.config.model import Location, ModelSettings
+from sapwood.config.section import Section
+from sapwood.config.train import TrainSettings
+from sapwood.errors import SapwoodError, suggest
+
+FORMAT_VERSION = 1
+
+
+class Config(Section):
+    """Takes each section as a dict or in its short form: `Config(method="dpo", model=..., data=...)`."""
+
+    method: SerializeAsAny[MethodSettings] | None = None
+    model: ModelSettings
+    data: DataSettings
+    train: TrainSettings = TrainSettings()
+    output: Location | None = None
+    """The run's folder. By default it is under `runs/`, named after the method, the model and the data."""
+    format_version: int = FORMAT_VERSION
+    """The version of the settings' and the run folder's format. A run records it."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    """The library versions that a run started with. A run records them."""
+
+    def __init__(self, **settings: Any) -> None:
+        version = settings.get("format_version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            raise SapwoodError(
+                f"format_version is {version!r}, and this Sapwood reads version {FORMAT_VERSION}. Upgrade Sapwood."
+            )
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            method = settings.get("method")
+            name = method.get("name") if isinstance(method, dict) else method
+            raise SapwoodError(explain(error, list(self.known_keys(str(name))), str(name))) from None
+
+    @property
+    def kind(self) -> Literal["supervised", "pairs", "labelled", "prompts", "scored"] | None:
+        """What the method trains on."""
+        return self.method.kind if self.method else None
+
+    def record(self) -> dict[str, Any]:
+        """Every setting that the method reads, as config.yaml holds it."""
+        settings = self.model_dump(mode="json")
+        for key in ("train", "eval"):
+            if sources := settings["data"][key]:
+                settings["data"][key] = [{k: v for k, v in each.items() if v is not None} for each in sources]
+        return settings
+
+    @classmethod
+    def known_keys(cls, method: str) -> Iterator[str]:
+        """Every dotted key that goes with `method`."""
+        for name, field in cls.model_fields.items():
+            yield name
+            section = METHODS.get(method, MethodSettings) if name == "method" else field.annotation
+            yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _pick_method(cls, value: Any) -> Any:
+        if value is None or isinstance(value, MethodSettings):
+            return value
+        name = value.get("name") if isinstance(value, dict) else value
+        if name is None:
+            raise ValueError("it has no name. Add one, such as method=dpo")
+        if str(name) not in METHODS:
+            raise ValueError(f"there is no method '{name}'. {suggest(str(name), METHODS)}")
+        return METHODS[name].model_validate(value)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.method and self.method.name == "kto" and self.train.batch_size == 1:
+            raise ValueError(
+                "kto estimates its KL from the other rows of a step. Set train.batch_size to 2 or more"
+            )
+        return self

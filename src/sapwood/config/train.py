@@ -1,0 +1,82 @@
+"""The settings of the training loop."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from sapwood.config.section import Section
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+ScheduleName = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+    "reduce_lr_on_plateau",
+    "greedy",
+]
+
+
+class TrainSettings(Section):
+    SPEED_KEYS: ClassVar[frozenset[str]] = frozenset(
+        {"micro_batch_tokens", "head_chunk_tokens", "packing", "activation_checkpointing", "cache_only"}
+        | {"eval_every", "checkpoint_every", "keep_checkpoints"}
+    )
+
+    batch_size: PositiveInt = 8
+    """Examples (chats, pairs or prompts) in an optimiser step."""
+    epochs: PositiveFloat = 1
+    """Passes over the data. A fraction is rounded up to a whole step."""
+    steps: PositiveInt | None = None
+    """The number of steps, which overrides `epochs`."""
+    seed: NonNegativeInt = 42
+    """Seeds the mix, the held-out split, the order of rows, dropout and sampling."""
+
+    learning_rate: NonNegativeFloat | None = None
+    """The peak rate. The default depends on the method."""
+    schedule: ScheduleName = "linear"
+    """One of transformers' schedules. `reduce_lr_on_plateau` and `greedy` follow the held-out figures."""
+    schedule_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    """That schedule's own arguments, such as `min_lr_rate` for `cosine_with_min_lr`."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the steps over which the rate rises from zero."""
+    warmup_steps: NonNegativeInt = 0
+    """The warm-up as a number of steps, in place of `warmup_ratio`."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay, applied to matrices but not to biases or norms."""
+    adam_betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's decay rates for its two moments."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """AdamW's guard against division by zero."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are scaled down to this norm; null turns clipping off."""
+
+    micro_batch_tokens: PositiveInt = 1024
+    """Tokens in one forward pass. It trades memory for speed, and the accumulation follows from it."""
+    head_chunk_tokens: PositiveInt | None = None
+    """Positions whose logits exist at once. By default they fill 128 MiB on a CPU and 512 MiB on a GPU."""
+    packing: bool = True
+    """False takes the plain path: each branch is a padded row, under the model's own attention."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, for much less memory."""
+    cache_only: bool = False
+    """Build the caches of rendered rows and reference scores, and exit without training."""
+
+    eval_every: PositiveInt | None = 500
+    """Steps between held-out metrics, which are also taken before the first step and after the last."""
+    checkpoint_every: PositiveInt | None = 500
+    """Steps between checkpoints; the last step also writes one. Null writes one only when a run is stopped."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints to keep."""
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_ratio and self.warmup_steps:
+            raise ValueError("warmup_ratio and warmup_steps are both set. Keep one of them")
+        return self

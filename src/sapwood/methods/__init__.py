@@ -1,0 +1,14 @@
+"""The training methods. Each turns a step's examples into trees, and a pack's scores into loss terms."""
+
+from collections.abc import Callable
+
+from sapwood.methods.base import Context, Method
+from sapwood.methods.kto import KTO
+from sapwood.methods.preference import LOSSES, Preference
+from sapwood.methods.supervised import Supervised
+
+BUILDERS: dict[str, Callable[[Context], Method]] = {
+    "sft": Supervised,
+    **dict.fromkeys(LOSSES, Preference),
+    "kto": KTO,
+}

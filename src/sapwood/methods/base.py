@@ -1,0 +1,108 @@
+"""What a method and the loop say to each other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sapwood.config.root import Config
+from sapwood.data.prepare import Prepared
+from sapwood.data.records import Example
+from sapwood.engine.check import make_runner
+from sapwood.engine.scorer import Ask, Scorer, Scores
+from sapwood.models.load import load_language_model
+from sapwood.runtime.device import Placement
+from sapwood.trees.tree import Tree
+
+
+@dataclass(frozen=True)
+class Term:
+    """A named quantity, unreduced. Its mean is the sum of `values` over all packs, divided once by `divisor`."""
+
+    values: Tensor | float
+    divisor: float  # a count over the whole step
+    weight: float = 0.0  # in the loss; at zero the term is only logged
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Trees to run through one model, and the terms to make of each pack's scores."""
+
+    scorer: Scorer
+    trees: Sequence[Tree]
+    terms: Callable[[Scores], Mapping[str, Term]]
+    ask: Ask = field(default_factory=Ask)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a method makes of one batch of examples."""
+
+    passes: Sequence[Pass]
+    metrics: Mapping[str, Term] = field(default_factory=dict)  # those known before any pass runs
+    updates: int = 1  # how many times the passes run, each time ending in an optimiser step
+    samples: Sequence[Mapping[str, Any]] = ()  # lines for the run's samples.jsonl
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """A model that a method trains."""
+
+    scorer: Scorer
+    load: Callable[[Placement], PreTrainedModel]  # loads it afresh, for its float32 master weights
+    rate_factor: float = 1.0  # its learning rate over the run's
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a method is built from."""
+
+    config: Config
+    placement: Placement
+    data: Prepared
+    steps: int
+    upcoming: Callable[[str], Iterable[Sequence[Example]]]  # every batch to come, shown as the named task
+
+    def scorer(self, model: PreTrainedModel) -> Scorer:
+        train = self.config.train
+        return Scorer(
+            make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens
+        )
+
+    def trainee(
+        self, load: Callable[[str, Placement], PreTrainedModel] = load_language_model, name: str | None = None
+    ) -> Trainee:
+        def at(placement: Placement) -> PreTrainedModel:
+            return load(name or self.config.model.name, placement)
+
+        return Trainee(self.scorer(at(self.placement)), at)
+
+
+class Method(ABC):
+    policy: Trainee
+    reference_key: str | None = None  # the fingerprint of the reference, which a resumed run must match
+
+    @property
+    def trainees(self) -> dict[str, Trainee]:
+        return {"policy": self.policy}
+
+    @abstractmethod
+    def work(self, examples: Sequence[Example], step: int) -> Work:
+        """Anything that spans packs, such as a group's mean, is computed here, over the whole step."""
+
+    def held_out(self, examples: Sequence[Example], step: int) -> Work:
+        """Like `work`, for passes that run with no gradient."""
+        return self.work(examples, step)
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:  # noqa: B027
+        """Hears each step's metrics once it has ended."""
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must keep besides the weights, as JSON."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Takes back a `state`."""

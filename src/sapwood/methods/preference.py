@@ -1,0 +1,117 @@
+"""Preference tuning on pairs. A loss is one function of `Pairs`, and one line in `LOSSES`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood import functional
+from sapwood.config.methods import DPOSettings, IPOSettings, ORPOSettings, PreferenceSettings, SimPOSettings
+from sapwood.data.records import Example
+from sapwood.engine.scorer import Scores
+from sapwood.methods.base import Context, Method, Pass, Term, Work
+from sapwood.methods.reference import Reference, policy_and_reference
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Log-probabilities of a pack's pairs, each [pairs]. With no reference, the reference's are zeros."""
+
+    chosen: Tensor
+    rejected: Tensor
+    ref_chosen: Tensor
+    ref_rejected: Tensor
+
+    @classmethod
+    def of(cls, policy: Tensor, reference: Tensor) -> "Pairs":
+        return cls(policy[0::2], policy[1::2], reference[0::2], reference[1::2])
+
+
+# Each loss takes the sums and the means over trained tokens. It returns the loss of each pair, and
+# whichever of the two its implicit rewards are made from.
+Loss = Callable[[Pairs, Pairs, Any], tuple[Tensor, Pairs]]
+
+
+def dpo(sums: Pairs, means: Pairs, settings: DPOSettings) -> tuple[Tensor, Pairs]:
+    return functional.dpo_loss(
+        **vars(sums), beta=settings.beta, label_smoothing=settings.label_smoothing
+    ), sums
+
+
+def dpo_norm(sums: Pairs, means: Pairs, settings: DPOSettings) -> tuple[Tensor, Pairs]:
+    return dpo(means, means, settings)
+
+
+def wpo(sums: Pairs, means: Pairs, settings: DPOSettings) -> tuple[Tensor, Pairs]:
+    return dpo(sums, means, settings)[0] * functional.wpo_weight(means.chosen, means.rejected), sums
+
+
+def ipo(sums: Pairs, means: Pairs, settings: IPOSettings) -> tuple[Tensor, Pairs]:
+    return functional.ipo_loss(**vars(means), beta=settings.beta), means
+
+
+def simpo(sums: Pairs, means: Pairs, settings: SimPOSettings) -> tuple[Tensor, Pairs]:
+    options = settings.model_dump(include={"beta", "gamma_beta_ratio", "label_smoothing"})
+    return functional.simpo_loss(means.chosen, means.rejected, **options), means
+
+
+def orpo(sums: Pairs, means: Pairs, settings: ORPOSettings) -> tuple[Tensor, Pairs]:
+    return functional.orpo_loss(means.chosen, means.rejected, beta=settings.beta), means
+
+
+LOSSES: dict[str, Loss] = {
+    "dpo": dpo,
+    "dpo_norm": dpo_norm,
+    "wpo": wpo,
+    "ipo": ipo,
+    "simpo": simpo,
+    "orpo": orpo,
+}
+
+
+class Preference(Method):
+    def __init__(self, context: Context) -> None:
+        assert isinstance(context.config.method, PreferenceSettings)
+        self.settings = settings = context.config.method
+        self.reference: Reference | None = None
+        if isinstance(settings, IPOSettings) and not settings.reference_free:
+            self.policy, self.reference = policy_and_reference(
+                context, settings.reference, lambda examples: [[example.tree for example in examples]]
+            )
+            self.reference_key = self.reference.key
+        else:
+            self.policy = context.trainee()
+
+    def work(self, examples: Sequence[Example], step: int) -> Work:
+        scorer, trees = self.policy.scorer, [example.tree for example in examples]
+        count = len(trees)
+        references = self.reference(trees, scorer.device) if self.reference else torch.zeros(2 * count)
+        references = references.to(scorer.device)
+
+        def terms(scores: Scores) -> dict[str, Term]:
+            logp, reference, lengths = scores.logp.sum(1), scores.select(references), scores.mask.sum(1)
+            sums, means = Pairs.of(logp, reference), Pairs.of(logp / lengths, reference / lengths)
+            loss, used = LOSSES[self.settings.name](sums, means, self.settings)
+            chosen = self.settings.beta * (used.chosen - used.ref_chosen)
+            rejected = self.settings.beta * (used.rejected - used.ref_rejected)
+            return {
+                "loss": Term(loss, count, weight=1.0),
+                **reward_terms(chosen, rejected, count),
+                "logprob_chosen": Term(sums.chosen, count),
+                "logprob_rejected": Term(sums.rejected, count),
+            }
+
+        return Work([Pass(scorer, trees, terms)])
+
+
+def reward_terms(chosen: Tensor, rejected: Tensor, count: int) -> dict[str, Term]:
+    """The metrics of any method that gives the two sides of a pair a reward."""
+    return {
+        # A tie counts as half, so that a model equal to its reference scores 0.5.
+        "reward_accuracy": Term(((chosen - rejected).sign() + 1) / 2, count),
+        "reward_margin": Term(chosen - rejected, count),
+        "reward_chosen": Term(chosen, count),
+        "reward_rejected": Term(rejected, count),
+    }

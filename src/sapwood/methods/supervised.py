@@ -1,0 +1,30 @@
+"""Supervised tuning: the negative log-likelihood of the trained tokens, as a weighted mean over the step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from sapwood.data.records import Example
+from sapwood.engine.scorer import Scores
+from sapwood.methods.base import Context, Method, Pass, Term, Work
+
+
+class Supervised(Method):
+    def __init__(self, context: Context) -> None:
+        self.policy = context.trainee()
+
+    def work(self, examples: Sequence[Example], step: int) -> Work:
+        trees = [example.tree for example in examples]
+        rows = [
+            torch.ones(branch.trained_count) if branch.weights is None else torch.tensor(branch.weights)
+            for tree in trees
+            for branch in tree.branches
+        ]
+        weights = pad_sequence(rows, batch_first=True)
+        total, weights = weights.sum().item(), weights.to(self.policy.scorer.device)
+
+        def terms(scores: Scores) -> dict[str, Term]:
+            return {"loss": Term(-scores.logp * scores.select(weights), total, weight=1.0)}
+
+        return Work([Pass(self.policy.scorer, trees, terms)])

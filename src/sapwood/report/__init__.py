@@ -1,0 +1,1 @@
+"""Shows runs and data to people."""

@@ -1,0 +1,128 @@
+"""A run's folder: its settings, its lines of metrics and samples, and its lock."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from sapwood.config.load import read_file
+from sapwood.errors import SapwoodError
+from sapwood.runtime.files import atomic, writing
+
+
+class RunFolder:
+    """Nothing is written before `begin`, so a run that fails its checks leaves no trace."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self._settings, self._status = path / "config.yaml", path / "status.json"
+        self._metrics, self._samples = path / "metrics.jsonl", path / "samples.jsonl"
+        self._lock = FileLock(path / ".lock", timeout=0)
+        self._held_out_steps: set[int] = set()
+        self.saved: dict[str, Any] | None = None  # the settings of the run that is here already
+
+    def __enter__(self) -> Self:
+        if self._status.is_file() and self._settings.is_file():
+            self._acquire()
+            self.saved = read_file(self._settings)
+        else:
+            self._check_free()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def _acquire(self) -> None:
+        try:
+            with writing(self.path):
+                self._lock.acquire()
+        except SapwoodError as error:
+            if isinstance(error.__cause__, Timeout):
+                raise SapwoodError(
+                    f"Another run is using {self.path}. Wait for it, or set another output."
+                ) from None
+            raise
+
+    def _check_free(self) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise SapwoodError(
+                f"Cannot make {self.path}: {nearest} is not a writable folder. Set another output."
+            )
+        # A run that was killed as it began may have left its lock, a draft or its status.
+        ours = (".lock", ".status.json.", ".config.yaml.", "status.json")
+        if nearest == self.path and any(not path.name.startswith(ours) for path in self.path.iterdir()):
+            raise SapwoodError(
+                f"The output folder {self.path} holds files that are not a run's, and is never overwritten. "
+                "Set another output, or empty it."
+            )
+
+    def status(self) -> dict[str, Any]:
+        """`data` is the fingerprint of the examples, and `finished` is the step at which model/ was saved."""
+        try:
+            status = json.loads(self._status.read_bytes())
+            return {"data": status["data"], "finished": status["finished"]}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SapwoodError(f"{self._status} is damaged. Restore it, or set another output.") from error
+
+    def write_status(self, data: str, finished: int | None) -> None:
+        with atomic(self._status) as draft:
+            draft.write_text(json.dumps({"data": data, "finished": finished}))
+
+    def begin(self, settings: Mapping[str, Any], data: str, step: int) -> None:
+        """Records the settings, and forgets whatever was logged after `step`."""
+        if self.saved is None:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+            self._acquire()
+            self._check_free()  # another run may have come and gone while this one loaded
+        self.write_status(data, None)
+        with atomic(self._settings) as draft:
+            draft.write_text(
+                yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True), encoding="utf-8"
+            )
+        for draft in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        for log in filter(Path.exists, (self._metrics, self._samples)):
+            with atomic(log) as draft, draft.open("w", encoding="utf-8") as file:
+                file.writelines(_line(entry) for entry in _entries(log) if step and entry["step"] <= step)
+        self._held_out_steps = {line["step"] for line in self.metrics() if is_held_out(line)}
+
+    def append(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
+        for log, entries in ((self._samples, samples), (self._metrics, [metrics])):
+            if entries:
+                with writing(log), log.open("a", encoding="utf-8") as file:
+                    file.writelines(map(_line, entries))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return list(_entries(self._metrics)) if self._metrics.exists() else []
+
+    def has_held_out(self, step: int) -> bool:
+        """Whether the run had taken its held-out metrics at `step` before it resumed."""
+        return step in self._held_out_steps
+
+
+def is_held_out(line: Mapping[str, Any]) -> bool:
+    return "loss" not in line
+
+
+def _line(entry: Mapping[str, Any]) -> str:
+    # JSON has no NaN.
+    entry = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in entry.items()}
+    return json.dumps(entry, default=str) + "\n"
+
+
+def _entries(log: Path) -> Iterator[dict[str, Any]]:
+    with log.open("rb") as file:
+        for line in file:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue  # the line that a killed run was writing

@@ -1,0 +1,154 @@
+"""One run from start to end: check everything, build the method, loop, and save the model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sapwood.config.root import Config
+from sapwood.data.prepare import Prepared, prepare
+from sapwood.data.records import Example
+from sapwood.engine.balance import check_routers
+from sapwood.errors import SapwoodError
+from sapwood.methods import BUILDERS
+from sapwood.methods.base import Context, Method
+from sapwood.models.save import save_model
+from sapwood.runtime.device import place
+from sapwood.training import checkpoints, settings
+from sapwood.training.batches import Batches
+from sapwood.training.events import Listener
+from sapwood.training.folder import RunFolder, is_held_out
+from sapwood.training.loop import Loop
+from sapwood.training.optimizer import Optimizer
+from sapwood.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `sapwood.train` returns."""
+
+    output: Path
+    """The run's folder. The trained model is in `output / "model"`."""
+    metrics: list[dict[str, Any]]
+    """The lines of metrics.jsonl."""
+
+
+def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
+    return prepare(config.data, config.model.name, config.kind, config.train.seed, allow_empty=allow_empty)
+
+
+def run(config: Config, listener: Listener) -> Run:
+    output = settings.output_folder(config)
+    with RunFolder(output) as folder:
+        if folder.saved is not None:
+            config = settings.resumed(config, folder.saved, output)
+        placement, data = place(config.model), prepare_data(config)
+        config = settings.complete(config, output, placement, data)
+        batches = Batches(data, config)
+        schedule = Schedule(config.train, batches.steps, held_out=bool(data.eval))
+        if folder.saved is not None and _has_finished(folder, data, batches.steps):
+            listener.note(
+                f"The run in {output} has finished. Raise train.steps or train.epochs to extend it."
+            )
+            return Run(output, folder.metrics())
+        state = _starting_state(folder, batches.steps)
+        for line in data.totals():
+            listener.note(line)
+
+        def upcoming(task: str) -> Iterable[Sequence[Example]]:
+            steps, held_out = range(state.step + 1, batches.steps + 1), range(batches.held_out_count)
+            examples = chain(map(batches.train, steps), map(batches.held_out, held_out))
+            return listener.track(task, examples, len(steps) + len(held_out))
+
+        assert config.method is not None
+        method = BUILDERS[config.method.name](Context(config, placement, data, batches.steps, upcoming))
+        if config.train.cache_only:
+            listener.note("The caches are built. Run again without train.cache_only to train.")
+            return Run(output, [])
+        optimizers = {name: Optimizer(trainee, config.train) for name, trainee in method.trainees.items()}
+        _equip(method, config)
+        loop = Loop(config, method, optimizers, schedule, batches, folder, listener, state.step)
+        if state.step:
+            _restore(loop, state)
+        folder.begin(config.record(), data.fingerprint, state.step)
+        for metrics in filter(is_held_out, folder.metrics()):
+            schedule.observe(metrics)
+        listener.note(_plan(loop, placement.precision))
+        loop.run()
+        optimizers["policy"].release()
+        save_model(
+            method.policy.scorer.runner.model, data.renderer.tokenizer, data.renderer.stop_ids, folder.model
+        )
+        folder.write_status(data.fingerprint, batches.steps)
+        listener.finished(str(output), folder.metrics())
+        return Run(output, folder.metrics())
+
+
+def _has_finished(folder: RunFolder, data: Prepared, steps: int) -> bool:
+    status = folder.status()
+    if status["data"] != data.fingerprint:
+        raise SapwoodError(
+            f"The rows of data.train or data.eval, or their tokens, are not those that the run in {folder.path} "
+            "started with. Restore them to resume, or set another output."
+        )
+    return status["finished"] == steps and folder.model.is_dir()
+
+
+def _starting_state(folder: RunFolder, steps: int) -> checkpoints.State:
+    state = checkpoints.latest(folder.checkpoints)
+    if state is None and folder.model.exists():
+        raise SapwoodError(
+            f"The run in {folder.path} has a model but no checkpoint to go on from. "
+            f"To train that model further, set model={folder.path} and another output."
+        )
+    if state is not None and state.step > steps:
+        raise SapwoodError(
+            f"The run in {folder.path} is at step {state.step}, and these settings end at step {steps}. "
+            "Raise train.steps or train.epochs, or set another output."
+        )
+    return state or checkpoints.State(0, None, {})
+
+
+def _equip(method: Method, config: Config) -> None:
+    assert config.method is not None
+    for trainee in method.trainees.values():
+        runner = trainee.scorer.runner
+        if config.method.balancing_weight:
+            check_routers(runner)
+        if config.train.activation_checkpointing:
+            layers = {
+                module for module in runner.model.modules() if isinstance(module, GradientCheckpointingLayer)
+            }
+            if not layers:
+                raise SapwoodError(
+                    "This model marks no layers to recompute. Remove train.activation_checkpointing."
+                )
+            apply_activation_checkpointing(runner.model, check_fn=layers.__contains__)
+
+
+def _restore(loop: Loop, state: checkpoints.State) -> None:
+    if (
+        None not in (state.reference, loop.method.reference_key)
+        and state.reference != loop.method.reference_key
+    ):
+        raise SapwoodError(
+            f"The reference model's weights are not those that the run in {loop.folder.path} started with. "
+            "Restore the files of `model` or `method.reference`, or set another output."
+        )
+    checkpoints.restore(loop.folder.checkpoints, state.step, loop.optimizers)
+    loop.method.restore(state.method)
+
+
+def _plan(loop: Loop, precision: str) -> str:
+    train, scorer = loop.config.train, loop.method.policy.scorer
+    size = sum(optimizer.size for optimizer in loop.optimizers.values())
+    return (
+        f"{f'Resuming after step {loop.step:,} of' if loop.step else 'Training for'} {loop.batches.steps:,} steps, "
+        f"{train.batch_size} examples each, at a {train.schedule} rate of {train.learning_rate:g}: "
+        f"{size:,} parameters in {precision} on {scorer.device.type}, "
+        f"on the {'fast' if scorer.runner.packed else 'plain'} path."
+    )

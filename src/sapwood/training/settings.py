@@ -1,0 +1,93 @@
+"""A run's complete settings: defaults filled in for a new run, and held to the saved ones for a resumed run."""
+
+import re
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sapwood import __version__
+from sapwood.config.data import DataSettings
+from sapwood.config.load import explicit, merge
+from sapwood.config.methods import METHODS
+from sapwood.config.root import Config
+from sapwood.config.train import TrainSettings
+from sapwood.data.prepare import Prepared
+from sapwood.errors import SapwoodError
+from sapwood.runtime.device import Placement
+from sapwood.runtime.hub import load_config
+
+MAY_CHANGE = {
+    *(f"train.{key}" for key in TrainSettings.SPEED_KEYS),
+    *(f"data.{key}" for key in DataSettings.SPEED_KEYS),
+    *("train.steps", "train.epochs", "model.device", "output", "versions"),
+}
+# At these values a key asks for its default, which on a resume is the saved value.
+OPEN_VALUES = {("model", "precision"): "auto", ("data", "max_length"): None, ("train", "learning_rate"): None}
+
+
+def output_folder(config: Config) -> Path:
+    if config.method is None:
+        raise SapwoodError(
+            f"The setting method is missing. Add it, such as method=dpo. Choose from: {', '.join(METHODS)}."
+        )
+    if config.output:
+        return Path(config.output).expanduser()
+    source = config.data.train[0].path
+    data = Path(source).name.partition(".")[0] if isinstance(source, str) else "rows"
+    name = f"{config.method.name}-{Path(config.model.name).resolve().name}-{data}"
+    return Path("runs") / re.sub(r"[^\w.-]+", "", name).strip("-")
+
+
+def complete(config: Config, output: Path, placement: Placement, data: Prepared) -> Config:
+    """`config` with every default that depends on the model, the machine or the day filled in."""
+    assert config.method is not None
+    width = load_config(config.model.name).get_text_config().hidden_size
+    rate, options = config.train.learning_rate, config.data.template_options
+    if data.renderer.today:
+        options = {**options, "today": data.renderer.today.isoformat()}
+    filled = {
+        "model": {"precision": placement.precision},
+        "data": {"max_length": data.max_length, "template_options": options},
+        "train": {"learning_rate": config.method.default_learning_rate(width) if rate is None else rate},
+        "output": str(output),
+        "versions": {"sapwood": __version__, **{name: version(name) for name in ("torch", "transformers")}},
+    }
+    return Config(**merge(explicit(config), filled))
+
+
+def resumed(config: Config, saved: Mapping[str, Any], output: Path) -> Config:
+    """The saved settings with the user's laid over them. A change to what is learned is refused by name."""
+    before, given = Config(**saved), explicit(config)
+    assert config.method is not None and before.method is not None
+    for (section, key), value in OPEN_VALUES.items():
+        if given.get(section, {}).get(key, ...) == value:
+            del given[section][key]
+    changes = [f"method ({before.method.name} to {config.method.name})"]
+    if config.method.name == before.method.name:
+        # `steps` overrides `epochs`, so a saved one would hide a new number of epochs.
+        if "epochs" in given.get("train", {}) and config.train.epochs != before.train.epochs:
+            given["train"].setdefault("steps", None)
+        config = Config(**merge(saved, given))
+        changes = list(_changes(before.model_dump(mode="json"), config.model_dump(mode="json")))
+    if changes:
+        raise SapwoodError(
+            f"{output} holds a run with other settings, and is never overwritten. Changed: {'; '.join(changes)}. "
+            "Set another output, or restore these to resume."
+        )
+    return config
+
+
+def _changes(before: Any, after: Any, key: str = "") -> Iterator[str]:
+    if key in MAY_CHANGE or before == after:
+        return
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in before | after:
+            yield from _changes(before.get(name), after.get(name), f"{key}.{name}" if key else name)
+    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for old, new in zip(before, after, strict=True):
+            yield from _changes(old, new, key)
+    elif isinstance(before, list) and isinstance(after, list):
+        yield f"{key} ({len(before)} entries to {len(after)})"
+    else:
+        yield f"{key} ({before} to {after})"
