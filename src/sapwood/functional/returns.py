@@ -38,10 +38,10 @@ def remax_advantages(rewards: Tensor, baselines: Tensor, mask: Tensor) -> Tensor
 
 
 def _next_values(values: Tensor, mask: Tensor) -> Tensor:
-    length = mask.shape[1]
-    positions = torch.where(mask, torch.arange(length, device=mask.device), length)
-    following = pad(positions, (0, 1), value=length)[:, 1:].flip(1).cummin(1).values.flip(1)
-    return pad(values, (0, 1)).gather(1, following)
+    rank = mask.cumsum(1)
+    # Slot k takes the kth unmasked value. The masked ones go to slot 0, which is never read.
+    compact = values.new_zeros(len(mask), mask.shape[1] + 2).scatter(1, rank * mask, values)
+    return compact.gather(1, rank + 1)
 
 
 def _discounted_sums(terms: Tensor, mask: Tensor, discount: float) -> Tensor:
