@@ -14,9 +14,7 @@ from sapwood.rewards.builtin import BUILT_INS
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", type=Path)
     lines = parser.parse_args().path.read_text(encoding="utf-8").splitlines()
     reward = BUILT_INS["number"](column="ground_truth")

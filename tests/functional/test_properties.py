@@ -87,9 +87,7 @@ def logavgexp(scores, tau):
 def test_groups_in_any_order_and_of_any_size(function, options, definition):
     groups = torch.tensor([-3] * 2 + [10**12] * 7 + [4] * 3)[torch.randperm(12)]
     scores = noise(12)
-    expected = [
-        definition(s, scores[groups == g].tolist()) for s, g in zip(scores.tolist(), groups, strict=True)
-    ]
+    expected = [definition(s, scores[groups == g].tolist()) for s, g in zip(scores.tolist(), groups, strict=True)]
     assert_close(function(scores, groups, **options), torch.tensor(expected, dtype=torch.float64))
 
 
@@ -128,6 +126,4 @@ def test_capped_k3(clamp):
 def test_entropy_leaves_out_banned_tokens():
     logits = noise(2, 3, 7).requires_grad_()
     expected = torch.distributions.Categorical(logits=logits[..., 1:]).entropy()
-    assert_same_with_gradient(
-        f.entropy(logits.masked_fill(torch.arange(7) == 0, -math.inf)), expected, logits
-    )
+    assert_same_with_gradient(f.entropy(logits.masked_fill(torch.arange(7) == 0, -math.inf)), expected, logits)

@@ -12,9 +12,7 @@ import torch
 
 from sapwood import functional
 
-LINES = [
-    json.loads(line) for line in Path(__file__).with_name("reference-values.jsonl").read_text().splitlines()
-]
+LINES = [json.loads(line) for line in Path(__file__).with_name("reference-values.jsonl").read_text().splitlines()]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5}
 
 

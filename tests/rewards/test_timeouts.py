@@ -48,14 +48,10 @@ async def blocks_the_loop():
 
 
 @needs_signals
-@pytest.mark.parametrize(
-    "reward", [sleeps, waits_for_a_lock, spins, scores_failure_as_wrong, cancels_alarms, awaits]
-)
+@pytest.mark.parametrize("reward", [sleeps, waits_for_a_lock, spins, scores_failure_as_wrong, cancels_alarms, awaits])
 def test_a_reward_that_never_returns_stops_the_run(reward):
     handler = signal.getsignal(signal.SIGVTALRM)
-    message = (
-        rf"{reward.__name__} did not return within 0.1 seconds.*test_timeouts\.py, line \d+.*reward.timeout"
-    )
+    message = rf"{reward.__name__} did not return within 0.1 seconds.*test_timeouts\.py, line \d+.*reward.timeout"
     with pytest.raises(SapwoodError, match=message):
         load({"name": reward, "timeout": 0.1}).score(batch())
     assert signal.getsignal(signal.SIGVTALRM) == handler

@@ -73,9 +73,7 @@ class RewardSettings(Section):
         name = os.fspath(name) if isinstance(name, os.PathLike) else name
         if callable(name) or (isinstance(name, str) and name.strip()):
             return name
-        raise ValueError(
-            "it needs a built-in's name, file.py:name, module:name, a callable or a reward model"
-        )
+        raise ValueError("it needs a built-in's name, file.py:name, module:name, a callable or a reward model")
 
     @field_validator("options")
     @classmethod
@@ -86,8 +84,7 @@ class RewardSettings(Section):
             if options and name is not None:
                 label = name if isinstance(name, str) else callable_name(name)
                 raise ValueError(
-                    f"only built-in rewards take options, and '{label}' is not one. "
-                    + suggest(label, BUILT_IN_OPTIONS)
+                    f"only built-in rewards take options, and '{label}' is not one. " + suggest(label, BUILT_IN_OPTIONS)
                 )
             return options
         for key in options:

@@ -46,9 +46,7 @@ def rloo_advantages(scores: Tensor, groups: Tensor) -> Tensor:
     return torch.where(members.size == 1, scores, advantages)
 
 
-def opmd_advantages(
-    scores: Tensor, groups: Tensor, *, baseline: Literal["mean", "logavgexp"], tau: float
-) -> Tensor:
+def opmd_advantages(scores: Tensor, groups: Tensor, *, baseline: Literal["mean", "logavgexp"], tau: float) -> Tensor:
     """s minus the group's `mean`, or minus its `logavgexp`, τ·(logsumexp(s/τ) − log n); arXiv 2505.17826."""
     one_of("baseline", baseline, "mean", "logavgexp")
     members = Groups.of(scores, groups)

@@ -7,9 +7,7 @@ def same_shape(**tensors: Tensor) -> None:
     (first_name, first), *others = tensors.items()
     for name, tensor in others:
         if tensor.shape != first.shape:
-            raise ValueError(
-                f"{first_name} has shape {tuple(first.shape)} but {name} has shape {tuple(tensor.shape)}"
-            )
+            raise ValueError(f"{first_name} has shape {tuple(first.shape)} but {name} has shape {tuple(tensor.shape)}")
 
 
 def token_shaped(**tensors: Tensor) -> None:

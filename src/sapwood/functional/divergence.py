@@ -45,9 +45,7 @@ def entropy(logits: Tensor) -> Tensor:
     return -_weighted_by_probability(logp, logp).sum(-1)
 
 
-def adapt_kl_coefficient(
-    coefficient: float, kl: float, *, target: float, horizon: float, steps: float
-) -> float:
+def adapt_kl_coefficient(coefficient: float, kl: float, *, target: float, horizon: float, steps: float) -> float:
     """coefficient·(1 + clip(kl/target − 1, ±0.2)·steps/horizon); arXiv 1909.08593."""
     positive(target=target, horizon=horizon)
     error = min(max(kl / target - 1, -0.2), 0.2)  # in this order of arguments, min and max pass a NaN on

@@ -9,18 +9,14 @@ from sapwood.functional.checks import not_negative, one_per_reply, same_shape, t
 from sapwood.functional.groups import Groups
 
 
-def ppo_loss(
-    logp: Tensor, old_logp: Tensor, advantages: Tensor, *, clip_low: float, clip_high: float
-) -> Tensor:
+def ppo_loss(logp: Tensor, old_logp: Tensor, advantages: Tensor, *, clip_low: float, clip_high: float) -> Tensor:
     """Per token, max(−A·ρ, −A·clip(ρ, 1 − low, 1 + high)), with ρ = exp(logp − old); arXiv 1707.06347."""
     same_shape(logp=logp, old_logp=old_logp, advantages=advantages)
     not_negative(clip_low=clip_low, clip_high=clip_high)
     log_ratio = logp - old_logp
     floor = math.log1p(-clip_low) if clip_low < 1 else -math.inf
     # Only one bound can bind for each sign of A. Applied before exp, it leaves no 0·inf in the gradient.
-    bounded = torch.where(
-        advantages >= 0, log_ratio.clamp(max=math.log1p(clip_high)), log_ratio.clamp(min=floor)
-    )
+    bounded = torch.where(advantages >= 0, log_ratio.clamp(max=math.log1p(clip_high)), log_ratio.clamp(min=floor))
     return -advantages * bounded.exp()
 
 

@@ -30,9 +30,7 @@ def dpo_loss(
     return _logistic(beta * _margin(chosen, rejected, ref_chosen, ref_rejected), label_smoothing)
 
 
-def ipo_loss(
-    chosen: Tensor, rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, *, beta: float
-) -> Tensor:
+def ipo_loss(chosen: Tensor, rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, *, beta: float) -> Tensor:
     """((c̄ − r̄) − (c̄_ref − r̄_ref) − 1/(2β))², from means; arXiv 2310.12036."""
     positive(beta=beta)
     return (_margin(chosen, rejected, ref_chosen, ref_rejected) - 0.5 / beta).square()

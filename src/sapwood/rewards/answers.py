@@ -34,9 +34,7 @@ def reply_text(completion: Text) -> str:
     """A reply's text. Of several messages, the assistant's last counts."""
     if isinstance(completion, str):
         return completion
-    return next(
-        (turn.get("content") or "" for turn in reversed(completion) if turn["role"] == "assistant"), ""
-    )
+    return next((turn.get("content") or "" for turn in reversed(completion) if turn["role"] == "assistant"), "")
 
 
 def after_reasoning(text: str) -> str:

@@ -71,9 +71,7 @@ def _length(completion_ids: list[list[int]], *, allowance: int) -> list[float]:
 
 
 BUILT_INS: dict[str, Callable[..., Callable[..., Any]]] = {
-    "exact_match": lambda column, ignore_case: AgainstReference(
-        partial(same_text, ignore_case=ignore_case), column
-    ),
+    "exact_match": lambda column, ignore_case: AgainstReference(partial(same_text, ignore_case=ignore_case), column),
     "number": lambda column: AgainstReference(same_number, column),
     "regex": lambda pattern: partial(_regex, pattern=re.compile(pattern)),
     "length": lambda allowance: partial(_length, allowance=allowance),

@@ -55,9 +55,7 @@ class Rewards:
         logs = {reward.name: Log() for reward in self._rewards}
         results = self._results(batch, logs) if len(batch) else {name: [] for name in logs}
         scores = {
-            reward.name: reward.scores(
-                results[reward.name], batch, logs[reward.name], per_token=self._per_token
-            )
+            reward.name: reward.scores(results[reward.name], batch, logs[reward.name], per_token=self._per_token)
             for reward in self._rewards
         }
         weights = [reward.weight for reward in self._rewards]
@@ -106,9 +104,7 @@ def _resolve(settings: RewardSettings, load_model: LoadModel) -> tuple[str, Call
         if ":" in name or name.endswith(".py"):
             return name.rpartition(":")[2], load_function(name, "reward")
         if "/" not in name and (nearest := get_close_matches(name.lower(), BUILT_INS, n=1)):
-            raise SapwoodError(
-                f"reward={name} is not a built-in reward or a folder. Did you mean '{nearest[0]}'?"
-            )
+            raise SapwoodError(f"reward={name} is not a built-in reward or a folder. Did you mean '{nearest[0]}'?")
     return path.resolve().name, load_model(name)
 
 

@@ -103,9 +103,7 @@ class Reward:
             )
         remedy = "A per-token reward has one finite number per completion id."
         if len(value) != (tokens := len(batch.completion_ids[index])):
-            raise self._fault(
-                f"returned {len(value)} scores for the {tokens} tokens of reply {index + 1}", remedy
-            )
+            raise self._fault(f"returned {len(value)} scores for the {tokens} tokens of reply {index + 1}", remedy)
         return [self._number(plain(entry), index, remedy) for entry in value]
 
     def _number(self, value: Any, index: int, remedy: str) -> float:

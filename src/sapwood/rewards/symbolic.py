@@ -28,9 +28,7 @@ class SymbolicJudge:
 
     def __init__(self, seconds: float = 10.0) -> None:
         if importlib.util.find_spec("math_verify") is None:
-            raise SapwoodError(
-                'The reward math_verify needs the math extra. In a clone, run: pip install ".[math]"'
-            )
+            raise SapwoodError('The reward math_verify needs the math extra. In a clone, run: pip install ".[math]"')
         self.seconds = seconds
         self._worker: subprocess.Popen[str] | None = None
 
@@ -50,9 +48,7 @@ class SymbolicJudge:
             return json.loads(line)
         if time.monotonic() - began >= self.seconds:
             return None
-        raise SapwoodError(
-            f"math-verify ended with status {worker.returncode} on the answer {answer[-80:]!r}."
-        )
+        raise SapwoodError(f"math-verify ended with status {worker.returncode} on the answer {answer[-80:]!r}.")
 
     def _start(self) -> subprocess.Popen[str]:
         command = [sys.executable, "-P", "-m", __name__, str(self.seconds)]
