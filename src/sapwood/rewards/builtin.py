@@ -59,7 +59,7 @@ def same_number(answer: str, reference: str) -> bool | None:
     if right is None:
         return None
     # Loose enough for 0.3333333 against 1/3, and never so loose that two integers agree.
-    return given is not None and abs(given - right) <= Fraction(1, 10**6) * min(1, abs(right))
+    return given is not None and abs(given - right) * 10**6 <= min(Fraction(1), abs(right))
 
 
 def _regex(completions: list[Text], *, pattern: re.Pattern[str]) -> list[float]:
