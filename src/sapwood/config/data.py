@@ -104,19 +104,20 @@ class Reading(Section):
     @field_validator("encoding")
     @classmethod
     def _check_encoding(cls, encoding: str | None) -> str | None:
+        if encoding is None:
+            return None
         try:
-            return (encoding and "a".encode(encoding) and codecs.lookup(encoding).name) or None
+            "".encode(encoding)  # unlike a look-up, this refuses codecs such as base64
         except LookupError:
             raise ValueError("it needs a text encoding, such as utf-8, cp1251 or gb18030") from None
+        return codecs.lookup(encoding).name
 
     @field_validator("columns")
     @classmethod
     def _check_roles(cls, columns: dict[str, str | None] | None) -> dict[str, str | None] | None:
         for role in columns or ():
             if role not in ROLES:
-                raise ValueError(
-                    f"'{role}' is not a part of a row (write part: column). {suggest(role, ROLES)}"
-                )
+                raise ValueError(f"'{role}' is not a part of a row (write part: column). {suggest(role, ROLES)}")
         if columns and columns.get("prompt") and columns.get("question"):
             raise ValueError("prompt (plain text) and question (a chat) are the same part, so give only one")
         return columns
@@ -132,9 +133,7 @@ class Reading(Section):
             raise ValueError(f"{error}; write a literal brace twice, as {{{{ or }}}}") from None
         fields = [(name, spec, conversion) for _, name, spec, conversion in parts if name is not None]
         if not fields or any(not name or spec or conversion for name, spec, conversion in fields):
-            raise ValueError(
-                "it needs fields that each name a column, as {question}; write a literal brace twice"
-            )
+            raise ValueError("it needs fields that each name a column, as {question}; write a literal brace twice")
         return template
 
 
@@ -144,7 +143,7 @@ class Source(Reading):
     path: PathOrRows
     """A file, folder, glob or Hub dataset; in Python also a list of dicts or a `datasets.Dataset`."""
     times: float | None = Field(None, gt=0, le=10_000)
-    """How often the source goes into the mix: 0.25 is a seeded quarter of it, and 3 repeats it three times."""
+    """How often the source goes into the mix: 0.25 is a seeded quarter of it, and 3 is three passes."""
     rows: int | None = Field(None, gt=0, le=1_000_000_000)
     """How many of its examples go into the mix: a seeded sample, with repeats if it has fewer."""
 
@@ -163,9 +162,7 @@ def _is_row(item: Any) -> bool:
 
 def _as_sources(value: Any) -> Any:
     if isinstance(value, dict) and value and all(hasattr(split, "features") for split in value.values()):
-        raise ValueError(
-            f"it holds the splits {', '.join(value)}; pass one, as dataset['{next(iter(value))}']"
-        )
+        raise ValueError(f"it holds the splits {', '.join(value)}; pass one, as dataset['{next(iter(value))}']")
     if isinstance(value, list | tuple) and not any(map(_is_row, value)):
         return value
     return [value]

@@ -58,7 +58,7 @@ def _open(folder: Path) -> Store | None:
 
 @cache
 def _code_key() -> str:
-    """A change to how rows are read must never be hidden by an older entry, so the code is part of the key."""
+    """The code is part of the key, so that an older entry never hides a change to how rows are read."""
     return digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
 
 
@@ -98,9 +98,7 @@ def _in_parallel(job: Job, batches: Iterable[list[RawRow]], workers: int) -> Ite
         while pending:
             yield pending.popleft().result()
     except BrokenProcessPool as error:
-        raise SapwoodError(
-            "A worker died while rendering rows, perhaps out of memory. Lower data.workers."
-        ) from error
+        raise SapwoodError("A worker died while rendering rows, perhaps out of memory. Lower data.workers.") from error
     finally:
         pool.shutdown(cancel_futures=True)
 

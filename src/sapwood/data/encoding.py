@@ -10,15 +10,14 @@ from sapwood.data.records import Example, Kind, Record, RowError, Tokens
 from sapwood.data.rendering import Rendered, Renderer
 from sapwood.data.shapes.convert import NOTES, WORDS, LeftOut, convert
 from sapwood.data.shapes.fields import Fields
-from sapwood.data.shapes.recognise import Shaped, recognise
+from sapwood.data.shapes.recognise import UNANSWERED, Shaped, recognise
 from sapwood.data.store import Chunk, Encoded, Summary, encode, encode_dropped
+from sapwood.data.wording import printable
 from sapwood.errors import SapwoodError
 
 _MOST_COLUMNS = 100
-_PLAIN = (
-    "These rows are plain text, so the model's chat template is not applied. "
-    "To train prompts and replies as chats, set data.style=chat."
-)
+_PLAIN = "Plain text is used as it is, with no chat template."
+_PLAIN_PROMPTS = f"{_PLAIN} To send these prompts through the template, set data.style=chat."
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,7 @@ class Job:
         read = [self.read(row, summary) for row in rows]
         records = [record for record in read if isinstance(record, Record)]
         limit = self.max_length - self.reserve
-        rendered = iter(
-            self.renderer.render(records, self.kind, max_length=limit, truncation=self.truncation)
-        )
+        rendered = iter(self.renderer.render(records, self.kind, max_length=limit, truncation=self.truncation))
         encoded = []
         for row, record in zip(rows, read, strict=True):
             try:
@@ -62,6 +59,8 @@ class Job:
         try:
             fields = Fields(row.values, self.reading)
             shaped = recognise(fields, self.reading, prompt_only=self.kind == "prompts")
+            if shaped.shape == UNANSWERED and self.kind != "prompts":
+                return LeftOut("it has no assistant turn to train")
             self._check_like_the_rest(shaped)
             record = convert(shaped, self.kind)
         except RowError as error:
@@ -89,21 +88,21 @@ class Job:
         summary.columns.update(dict.fromkeys(fields.used, True))
         if note := NOTES.get((shaped.kind, self.kind)):
             (summary.warnings if shaped.kind == "scored" else summary.notes)[note] = None
+        for role in ("question", "prompt", "completion"):
+            if fields.peek(role) == "" and fields.name(role) in fields.used and "input" not in fields.used:
+                summary.warnings[f"'{fields.name(role)}' is blank in some rows, and is read as empty text."] = None
         if isinstance(shaped.record.prompt, str):
-            if self.renderer.tokenizer.chat_template and self.reading.style is None:
-                summary.notes[_PLAIN] = None
+            if self.reading.style != "plain":
+                summary.notes[_PLAIN_PROMPTS if "prompt" in fields else _PLAIN] = None
             if "label" in fields and shaped.kind == "supervised":
                 summary.warnings["Texts with no prompt are all trained, whatever their label."] = None
 
-    def _encode(
-        self, row: RawRow, record: Record, rendered: Rendered | RowError, summary: Summary
-    ) -> Encoded:
+    def _encode(self, row: RawRow, record: Record, rendered: Rendered | RowError, summary: Summary) -> Encoded:
         if isinstance(rendered, RowError):
             raise rendered
         summary.warnings.update(dict.fromkeys(rendered.warnings))
         if rendered.tree is None:
-            kept_free = f" ({self.reserve} of {self.max_length} tokens are kept for the reply)"
-            return encode_dropped(row, f"{rendered.reason}{kept_free if self.reserve else ''}")
+            return encode_dropped(row, self._with_reserve(rendered.reason or ""))
         example = Example(rendered.tree, labels=record.labels)
         if self.kind == "prompts":
             prompt = record.prompt
@@ -111,8 +110,15 @@ class Job:
             example = Example(rendered.tree, prompt=said, tools=record.tools, columns=row.values or {})
         return encode(row, example, rendered.status, rendered.reason)
 
+    def _with_reserve(self, reason: str) -> str:
+        """The renderer knows only what the reserve leaves of the limit."""
+        left = f"data.max_length={self.max_length - self.reserve}"
+        whole = f"data.max_length={self.max_length} less the {self.reserve} kept for the reply"
+        return reason.replace(left, whole) if self.reserve else reason
+
     def _skip(self, row: RawRow, error: RowError) -> Encoded:
         if self.skip_malformed:
             return encode_dropped(row, f"malformed: {error}")
         where = place(self.names[row.file], row.number, row.line)
-        raise SapwoodError(f"{where}: {error} To drop such rows, set data.skip_malformed=true.") from None
+        message = f"{where}: {error} To drop such rows, set data.skip_malformed=true."
+        raise SapwoodError(printable(message)) from None

@@ -16,9 +16,7 @@ def _generator(seed: int, *purpose: int) -> np.random.Generator:
 def hold_out(table: Table, fraction: float, seed: int) -> Examples:
     """At least one example, and never all. It is drawn before mixing, so no repeat of it is trained."""
     if len(table.units) == 1:
-        raise SapwoodError(
-            "data.eval_fraction needs two usable examples, and there is one. Add rows, or remove it."
-        )
+        raise SapwoodError("data.eval_fraction needs two usable examples, and there is one. Add rows, or remove it.")
     count = min(max(1, round(fraction * len(table.units))), len(table.units) - 1)
     return Examples(table, np.sort(_generator(seed, _HOLD_OUT).permutation(table.units)[: max(count, 0)]))
 

@@ -21,6 +21,7 @@ from sapwood.data.shapes.convert import mismatch
 from sapwood.data.shapes.fields import Fields, known_columns
 from sapwood.data.shapes.recognise import recognise
 from sapwood.data.table import Examples, Part, RowResult, Table
+from sapwood.data.wording import printable
 from sapwood.errors import SapwoodError
 from sapwood.runtime.files import digest
 
@@ -52,7 +53,7 @@ class Prepared:
 
     def totals(self) -> list[str]:
         lines = totals.total_lines(self.kind, self.train, self.eval, self.max_length)
-        return [totals.printable(line) for line in lines]
+        return [printable(line) for line in lines]
 
     def rows(self) -> Iterator[RowResult]:
         """Every training input row in file order, before mixing and splitting."""
@@ -104,7 +105,7 @@ def prepare(
         held_out = mixing.hold_out(table, fraction, seed) if fraction else Examples(table, table.units[:0])
         train = mixing.mix(table, seed, without=held_out.units)
     for warning in dict.fromkeys(totals.warning_lines(kind, train, held_out)):
-        logger.warning("%s", totals.printable(warning))
+        logger.warning("%s", printable(warning))
     if settings.save_mix:
         save_mix(settings.save_mix, kind, train, held_out)
     return Prepared(kind, train, held_out, renderer, max_length)
@@ -128,9 +129,7 @@ def _refuse_ignored(settings: DataSettings, sources: list[Source], opened: list[
 
 def _max_length(asked: int | None, context: int | None, reserve: int) -> int:
     if asked is not None and context is not None and asked > context:
-        raise SapwoodError(
-            f"data.max_length is {asked:,}, but the model's context holds {context:,} tokens. Lower it."
-        )
+        raise SapwoodError(f"data.max_length is {asked:,}, but the model's context holds {context:,} tokens. Lower it.")
     default = DEFAULT_MAX_LENGTH + reserve
     length = asked or min(default, context or default)
     if reserve >= length:
@@ -153,9 +152,7 @@ def _kind_held(rows: Rows) -> Kind | None:
     return max(kinds, key=lambda kind: (kinds[kind], kind != "prompts", kind != "supervised"), default=None)
 
 
-def _render(
-    rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, max_length: int, reserve: int
-) -> Part:
+def _render(rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, max_length: int, reserve: int) -> Part:
     holds = _kind_held(rows)
     if holds and (problem := mismatch(holds, kind)):
         raise SapwoodError(f"{rows.name}: {problem}")
@@ -178,11 +175,9 @@ def _render(
 def _refuse_empty(part: Part) -> None:
     table = Table([part], merge=False)
     if not len(table):
-        raise SapwoodError(
-            f"{part.rows.name} has no rows. Check that it is the right file, and that it is whole."
-        )
+        raise SapwoodError(f"{part.rows.name} has no rows. Check that it is the right file, and that it is whole.")
     if not len(table.units):
-        reasons = totals.printable(totals.name_rows(table, np.arange(len(table))))
+        reasons = printable(totals.name_rows(table, np.arange(len(table))))
         raise SapwoodError(
             f"No usable row is left of the {len(table):,} in {part.rows.name}. {reasons} "
             "Mend the rows, or raise data.max_length if they are too long."

@@ -19,14 +19,11 @@ _CHAT_COLUMNS = {spelling for role in ("system", "history", "tools") for spellin
 def save_mix(name: str, kind: Kind, train: Examples, held_out: Examples) -> None:
     path = Path(name).expanduser()
     targets = {path: train} | ({path.with_suffix(".eval.jsonl"): held_out} if held_out else {})
-    sources = {
-        file.resolve() for e in (train, held_out) for part in e.table.parts for file in part.rows.files
-    }
+    opened = [part.rows for examples in (train, held_out) for part in examples.table.parts if part.rows.files]
+    sources = {place.resolve() for rows in opened for place in [Path(rows.name).expanduser(), *rows.files]}
     for target in targets:
-        if target.resolve() in sources:
-            raise SapwoodError(
-                f"data.save_mix would overwrite {target}, which is a source. Save it elsewhere."
-            )
+        if not sources.isdisjoint([target.resolve(), *target.resolve().parents]):
+            raise SapwoodError(f"data.save_mix would write {target}, which is part of a source. Save it elsewhere.")
     for target, examples in targets.items():
         with atomic(target) as draft:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -43,9 +40,7 @@ def _write(path: Path, kind: Kind, examples: Examples) -> None:
             for number, row in enumerate(part.rows, start):
                 if number in offsets and isinstance(record := part.job.read(row, Summary()), Record):
                     offsets[number] = lines.tell()
-                    text = json.dumps(
-                        _as_row(record, kind, row.values or {}), ensure_ascii=False, default=str
-                    )
+                    text = json.dumps(_as_row(record, kind, row.values or {}), ensure_ascii=False, default=str)
                     lines.write(text.encode(errors="backslashreplace") + b"\n")
         for number in order:
             lines.seek(offsets[number])

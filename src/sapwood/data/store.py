@@ -62,9 +62,7 @@ class Summary:
 
     def add(self, other: "Summary") -> None:
         self.shapes.update(other.shapes)
-        self.columns.update(
-            {name: used or self.columns.get(name, False) for name, used in other.columns.items()}
-        )
+        self.columns.update({name: used or self.columns.get(name, False) for name, used in other.columns.items()})
         self.notes.update(other.notes)
         self.warnings.update(other.warnings)
 
@@ -111,9 +109,7 @@ class Chunk:
 
     @classmethod
     def of(cls, rows: list[Encoded], summary: Summary) -> "Chunk":
-        return cls(
-            np.array([line for line, _ in rows], dtype=INDEX), b"".join(blob for _, blob in rows), summary
-        )
+        return cls(np.array([line for line, _ in rows], dtype=INDEX), b"".join(blob for _, blob in rows), summary)
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:

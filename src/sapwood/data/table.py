@@ -39,7 +39,7 @@ class Part:
 
 
 class Table:
-    """Rows are numbered from 0. A *unit* is a usable row, or all those with one prompt when they are merged."""
+    """Rows count from 0. A *unit* is a usable row, or all those with one prompt when they are merged."""
 
     def __init__(self, parts: Sequence[Part], merge: bool) -> None:
         self.parts = parts
@@ -48,9 +48,7 @@ class Table:
         usable = np.flatnonzero(self.index["status"] != DROPPED)
         leaders = usable
         if merge:
-            _, first, group = np.unique(
-                self.index["prompt_key"][usable], return_index=True, return_inverse=True
-            )
+            _, first, group = np.unique(self.index["prompt_key"][usable], return_index=True, return_inverse=True)
             leaders = usable[first][group]
         order = np.argsort(leaders, kind="stable")
         self._members, self._leaders = usable[order], leaders[order]
@@ -70,9 +68,7 @@ class Table:
         """A key for each unit, which changes with any of its rows or with their order."""
         rank = np.arange(len(self._members)) - np.searchsorted(self._leaders, self._leaders)
         keys = np.zeros(len(self), np.uint64)
-        np.add.at(
-            keys, self._leaders, self.index["content_key"][self._members] * (2 * rank + 1).astype(np.uint64)
-        )
+        np.add.at(keys, self._leaders, self.index["content_key"][self._members] * (2 * rank + 1).astype(np.uint64))
         return keys[units]
 
     def result(self, row: int) -> RowResult:

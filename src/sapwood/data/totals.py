@@ -7,19 +7,9 @@ import numpy as np
 from sapwood.data.records import Kind
 from sapwood.data.store import DROPPED, TRUNCATED
 from sapwood.data.table import Examples, Indices, Part, Table
+from sapwood.data.wording import count
 
 _NAMED = 3
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def printable(text: str, keep: str = "") -> str:
-    """`text` with the characters that a terminal would obey, or not show, written out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def total_lines(kind: Kind, train: Examples, held_out: Examples, max_length: int) -> Iterator[str]:
@@ -34,9 +24,7 @@ def total_lines(kind: Kind, train: Examples, held_out: Examples, max_length: int
         yield f"Rows with the same prompt are merged, which leaves {count(len(table.units), 'example')}."
     if len(table.parts) > 1 or len(train) + len(held_out) * (held_out.table is table) != len(table.units):
         amounts = np.histogram(train.units, np.array(table.starts) - 0.5)[0]
-        shares = [
-            f"{amount:,} from {part.rows.name}" for amount, part in zip(amounts, table.parts, strict=True)
-        ]
+        shares = [f"{amount:,} from {part.rows.name}" for amount, part in zip(amounts, table.parts, strict=True)]
         yield f"Mix: {count(len(train), 'example')} = {' + '.join(shares)}"
     if held_out.table is not table:
         yield f"Held out: {count(len(held_out), 'example')}; rows: {_row_counts(held_out.table)}"
@@ -46,7 +34,7 @@ def total_lines(kind: Kind, train: Examples, held_out: Examples, max_length: int
 
 def _shape_line(part: Part) -> str:
     summary, files = part.store.summary, part.rows.files
-    shapes = [f"{s} ({n:,})" if len(summary.shapes) > 1 else s for s, n in summary.shapes.most_common()]
+    shapes = [f"{s} in {count(n, 'row')}" if len(summary.shapes) > 1 else s for s, n in summary.shapes.most_common()]
     name = part.rows.names[0] if len(files) < 2 else f"{part.rows.name} ({len(files)} files)"
     line = f"{name}: {'; '.join(shapes) or 'no rows of a known shape'}"
     used = [column for column, is_used in summary.columns.items() if is_used]
@@ -61,12 +49,8 @@ def _listed(columns: list[str]) -> str:
 
 
 def _row_counts(table: Table) -> str:
-    dropped, truncated = (
-        np.count_nonzero(table.index["status"] == status) for status in (DROPPED, TRUNCATED)
-    )
-    return (
-        f"{len(table):,} read = {len(table) - dropped:,} used + {dropped:,} dropped; {truncated:,} truncated"
-    )
+    dropped, truncated = (np.count_nonzero(table.index["status"] == status) for status in (DROPPED, TRUNCATED))
+    return f"{len(table):,} read = {len(table) - dropped:,} used + {dropped:,} dropped; {truncated:,} truncated"
 
 
 def _token_line(table: Table, kind: Kind, max_length: int) -> str:
@@ -75,9 +59,14 @@ def _token_line(table: Table, kind: Kind, max_length: int) -> str:
     if kind == "prompts":
         return f"Tokens: {tokens:,} in prompts; {longest}"
     if kind == "scored":
-        tokens = sum(table.example(unit).tree.size for unit in table.units.tolist())
+        tokens -= _saved_by_merging(table)
     saved = f"{unshared - tokens:,} saved by sharing ({1 - tokens / unshared:.0%})"
     return f"Tokens: {tokens:,} to run, {trained:,} trained, {saved}; {longest}"
+
+
+def _saved_by_merging(table: Table) -> int:
+    groups = (rows for unit in table.units.tolist() if len(rows := table.members(unit)) > 1)
+    return sum(int(table.index["tokens"][rows].sum()) - table.example(rows[0]).tree.size for rows in groups)
 
 
 def warning_lines(kind: Kind, train: Examples, held_out: Examples) -> Iterator[str]:
@@ -88,16 +77,15 @@ def warning_lines(kind: Kind, train: Examples, held_out: Examples) -> Iterator[s
             yield from part.store.summary.warnings
         for status, verb in ((DROPPED, "Dropped"), (TRUNCATED, "Truncated")):
             if len(rows := np.flatnonzero(table.index["status"] == status)):
-                yield f"{verb} {len(rows):,} of {count(len(table), adjective + 'row')}. {name_rows(table, rows)}"
+                total = count(len(table), f"{adjective}row")
+                yield f"{verb} {len(rows):,} of {total}. {name_rows(table, rows)}"
     key = "prompt_key" if kind == "scored" else "tree_key"
-    leaked = held_out.units[
-        np.isin(held_out.table.index[key][held_out.units], train.table.index[key][train.units])
-    ]
+    leaked = held_out.units[np.isin(held_out.table.index[key][held_out.units], train.table.index[key][train.units])]
     if len(leaked):
         yield (
-            f"Also in the training data: {len(leaked):,} of {count(len(held_out), 'held-out example')}, the first "
-            f"at {held_out.table.result(int(leaked[0])).origin}. Held-out metrics will look better than they are; "
-            "remove the duplicates."
+            f"Held-out examples also occur in the training data ({len(leaked):,} of {len(held_out):,}), "
+            f"the first at {held_out.table.result(int(leaked[0])).origin}. "
+            "Held-out metrics will look better than they are, so remove the duplicates."
         )
 
 

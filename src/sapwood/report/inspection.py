@@ -12,7 +12,7 @@ from sapwood.data.prepare import Prepared
 from sapwood.data.records import Example, Kind
 from sapwood.data.store import DROPPED
 from sapwood.data.table import RowResult, Table
-from sapwood.data.totals import count, printable
+from sapwood.data.wording import count, printable
 from sapwood.trees.tree import Branch, common_prefix
 
 _SAMPLES = 3
@@ -85,9 +85,7 @@ def _sample(result: RowResult, prepared: Prepared, marks: tuple[str, str]) -> It
     assert result.example is not None
     branches = result.example.tree.branches
     yield Text()
-    yield Text(
-        printable(result.origin) + (" (truncated)" if result.status == "truncated" else ""), "bold cyan"
-    )
+    yield Text(printable(result.origin) + (" (truncated)" if result.status == "truncated" else ""), "bold cyan")
     for index, branch in enumerate(islice(branches, _BRANCHES)):
         shared = min(common_prefix(branches[0].ids, branch.ids), branch.prompt_length) if index else 0
         facts = f"{count(len(branch), 'token')}, {branch.trained_count:,} trained"

@@ -13,9 +13,7 @@ _BATCH = 256
 def read_parquet(file: IO[bytes]) -> Iterator[Found]:
     from pyarrow import parquet
 
-    return _read_batches(
-        parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_BATCH)
-    )
+    return _read_batches(parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_BATCH))
 
 
 def read_arrow(file: IO[bytes], streamed: bool) -> Iterator[Found]:
@@ -49,9 +47,7 @@ def _padded_columns(schema: pa.Schema) -> list[str]:
 
 
 def _unpad_row(row: dict[str, Any], padded: list[str]) -> dict[str, Any]:
-    return (
-        {name: _unpad(value) if name in padded else value for name, value in row.items()} if padded else row
-    )
+    return {name: _unpad(value) if name in padded else value for name, value in row.items()} if padded else row
 
 
 def _unpad(value: Any) -> Any:

@@ -68,9 +68,7 @@ def detect_format(path: Path) -> str:
             return name
     named = SUFFIXES.get(suffix(path), "unnamed")
     if named not in TEXT_FORMATS and named != "unnamed":
-        raise SapwoodError(
-            f"{path} is not in the {named} format. Give it the ending of the format that it has."
-        )
+        raise SapwoodError(f"{path} is not in the {named} format. Give it the ending of the format that it has.")
     return named
 
 
@@ -90,24 +88,20 @@ def read_file(path: Path, settings: Reading, known: Collection[str], warn: Warn)
                 yield from columnar.read_arrow(file, streamed=form == "arrow stream")
 
 
-def _read_text(
-    path: Path, form: str, settings: Reading, known: Collection[str], warn: Warn
-) -> Iterator[Found]:
+def _read_text(path: Path, form: str, settings: Reading, known: Collection[str], warn: Warn) -> Iterator[Found]:
     with text.open_text(path, settings.encoding or text.detect_encoding(path, warn)) as file:
         head = file.read(4096)
         file.seek(0)
         if form == "text" and settings.text_unit:
             yield from text.read_plain(file, settings.text_unit)
         elif form == "json" or _JSON_OPENING.match(head):
-            yield from read_json(file)
+            yield from read_json(file, known)
         elif form in ("csv", "tsv") or _has_header(head, known):
             yield from tables.read_delimited(file, known, warn, preferred="\t" if form == "tsv" else ",")
         elif form == "text":
             yield from text.read_plain(file, "line")
         else:
-            raise SapwoodError(
-                f"Cannot tell the format of {path}. End its name in one of: {', '.join(SUFFIXES)}."
-            )
+            raise SapwoodError(f"Cannot tell the format of {path}. End its name in one of: {', '.join(SUFFIXES)}.")
 
 
 def _has_header(head: str, known: Collection[str]) -> bool:

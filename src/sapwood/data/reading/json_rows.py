@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from sapwood.data.reading.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Found
+from sapwood.data.reading.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Found, column_key
 from sapwood.data.reading.text import check_decoded, lines
 from sapwood.data.records import RowError
 
@@ -14,8 +14,8 @@ _BLOCK = 1 << 16
 _BLANK = " \t\n\ufeff\x1a"  # joined files leave byte-order marks inside, and DOS tools end a file with 0x1A
 _GAP = re.compile(f"[{_BLANK},]*")
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "instances")
-_WRAPPED = re.compile(rf'\{{\s*"(?:{"|".join(_WRAPPERS)})"\s*:\s*(?=\[\s*\{{)')
-_CHAT = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
+_WRAPPED = re.compile(r'\{\s*"(data|rows|records)"\s*:\s*\[\s*\{')
+_CHAT = re.compile(r'\[\s*\{(?=.*"(role|from)"\s*:)\s*"(role|from|content|value)"\s*:')  # a row, not the rows
 
 
 class BrokenFile(Exception):
@@ -41,22 +41,17 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def read_json(file: TextIO) -> Iterator[Found]:
+def read_json(file: TextIO, known: Collection[str]) -> Iterator[Found]:
+    """`known` holds the column keys that tell a row from an object that only wraps the rows."""
     head = file.read(_BLOCK).lstrip(_BLANK)
     first = head.partition("\n")[0].rstrip()
     file.seek(0)
-    if head.startswith("[") and not (_CHAT.match(first) and _is_chat_line(first, head)):
+    if head.startswith("[") and not (_CHAT.match(first) and first.endswith("]")):
         return _Stream(file).arrays()
     if _WRAPPED.match(head) and not (first.endswith("}") and head[len(first) :].strip()):
         return _Stream(file).wrapped()
-    if head.startswith("{") and first.endswith(("{", "[", ",")) and not first.endswith("},"):
-        return _unwrap(_Stream(file).values(closer=""))
-    return _unwrap(_read_lines(file))
-
-
-def _is_chat_line(first: str, head: str) -> bool:
-    """Whether a file that opens with a list of messages has one such list on each line."""
-    return '"role"' in first or '"from"' in first if first.endswith("]") or first == head else False
+    indented = head.startswith("{") and first.endswith(("{", "[", ",")) and not head.startswith(f"{first}\n{{")
+    return _unwrap(_Stream(file).values(closer="") if indented else _read_lines(file), known)
 
 
 def _read_lines(file: TextIO) -> Iterator[Found]:
@@ -102,10 +97,10 @@ def _explain(error: Exception) -> str:
     return f"this is not valid JSON ({error.msg.removesuffix(' at').lower()}, near {near!r}). {remedy}"
 
 
-def _unwrap(rows: Iterator[Found]) -> Iterator[Found]:
+def _unwrap(rows: Iterator[Found], known: Collection[str]) -> Iterator[Found]:
     """A file that is one object, such as {"version": 1, "data": [...]}, stands for the rows inside it."""
     head = list(islice(rows, 2))
-    if len(head) == 1 and isinstance(only := head[0][1], dict):
+    if len(head) == 1 and isinstance(only := head[0][1], dict) and not any(column_key(k) in known for k in only):
         lists = [only[key] for key in _WRAPPERS if isinstance(only.get(key), list)]
         if len(lists) == 1 and lists[0] and all(isinstance(row, dict) for row in lists[0]):
             head = [(0, row) for row in lists[0]]
@@ -134,9 +129,7 @@ class _Stream:
         try:
             others = json.loads('{"": 0' + rest)
         except (ValueError, RecursionError):
-            raise BrokenFile(
-                self._line, "the text after the list of rows is not valid JSON. Mend it."
-            ) from None
+            raise BrokenFile(self._line, "the text after the list of rows is not valid JSON. Mend it.") from None
         for key, value in others.items():
             if isinstance(value, list) and value and isinstance(value[0], dict):
                 raise BrokenFile(self._line, f"'{key}' is a second list of rows. Save each as its own file.")

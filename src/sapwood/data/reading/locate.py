@@ -31,9 +31,7 @@ def find_files(name: str, split: str | None, held_out: bool, key: str) -> list[P
             raise SapwoodError(f"{key}: the folder {name} has no file that ends in {', '.join(SUFFIXES)}.")
         return _files_of_split(path, files, split, held_out)
     if path.exists():
-        raise SapwoodError(
-            f"{key}: {name} is a pipe or a device, which cannot be read twice. Save it as a file."
-        )
+        raise SapwoodError(f"{key}: {name} is a pipe or a device, which cannot be read twice. Save it as a file.")
     matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     files = [match for match in matches if match.is_file() and not match.name.startswith("~$")]
     if files:
@@ -42,9 +40,7 @@ def find_files(name: str, split: str | None, held_out: bool, key: str) -> list[P
         raise SapwoodError(f"{key}: no file matches {name}. Check the pattern.")
     neighbours = [str(other) for other in path.parent.glob("*")]
     nearest = get_close_matches(str(path), neighbours, n=1, cutoff=0.8)
-    remedy = (
-        f"Did you mean '{nearest[0]}'?" if nearest else "Check the path; a Hub dataset is written owner/name."
-    )
+    remedy = f"Did you mean '{nearest[0]}'?" if nearest else "Check the path; a Hub dataset is written owner/name."
     raise SapwoodError(f"{key}: {name} does not exist. {remedy}")
 
 
@@ -84,9 +80,7 @@ def _default_split(splits: Collection[str], held_out: bool, name: str) -> str:
             return split
     if len(splits) == 1:
         return next(iter(splits))
-    raise SapwoodError(
-        f"{name} has the splits {', '.join(splits)}. Choose one, as {{path: {name}, split: NAME}}."
-    )
+    raise SapwoodError(f"{name} has the splits {', '.join(splits)}. Choose one, as {{path: {name}, split: NAME}}.")
 
 
 def load_hub_dataset(name: str, settings: Reading, held_out: bool, key: str) -> Any:
@@ -97,13 +91,11 @@ def load_hub_dataset(name: str, settings: Reading, held_out: bool, key: str) -> 
             f"{key}: {name} is not a file. To read it from the Hub, run `pip install 'sapwood[datasets]'`."
         ) from None
     try:
-        loaded = datasets.load_dataset(
-            name, settings.config, split=settings.split, revision=settings.revision
-        )
+        loaded = datasets.load_dataset(name, settings.config, split=settings.split, revision=settings.revision)
     except Exception as error:  # the library raises a different type for each thing that can be missing
         raise SapwoodError(
-            f"{key}: {name} is not a file, and loading it from the Hub failed: {_gist(error)}. Check the name, "
-            "data.config, data.split and data.revision, and run `hf auth login` if it is private."
+            f"{key}: {name} is not a file, and loading it from the Hub failed: {_gist(error)}. "
+            "Check the name, data.config, data.split and data.revision, and run `hf auth login` if it is private."
         ) from error
     return loaded[_default_split(list(loaded), held_out, name)] if isinstance(loaded, dict) else loaded
 

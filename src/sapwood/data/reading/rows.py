@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from sapwood.data.records import RowError
 
 MAX_CHARACTERS = 10_000_000
@@ -14,7 +12,7 @@ TOO_LARGE = f"the row is over the limit of {MAX_CHARACTERS:,} characters. Split 
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it."
 
 Found = tuple[int, Any]
-"""What a reader yields: the line on which a row starts (0 where there are none), and the row or a RowError."""
+"""What a reader yields: the line on which a row starts (0 if there are none), and the row or a RowError."""
 
 Warn = Callable[[str], None]
 
@@ -42,18 +40,13 @@ def checked(row: Any) -> dict[str, Any]:
     """`row` as a dict of plain values, once it is known to be within the limits."""
     if isinstance(row, RowError):
         raise row
-    if (
-        isinstance(row, list)
-        and row
-        and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in row)
-    ):
+    if isinstance(row, list) and row and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in row):
         row = {"messages": row}
     if not isinstance(row, Mapping):
-        raise RowError(
-            f'the row is {describe(row)}. Make it an object with named fields, as {{"text": "..."}}.'
-        )
-    _check_limits(row)
-    return {str(name): value.tolist() if _is_array(value) else value for name, value in row.items()}
+        raise RowError(f'the row is {describe(row)}. Make it an object with named fields, as {{"text": "..."}}.')
+    is_plain = _check_limits(row)
+    values = {str(name): value for name, value in row.items()}
+    return values if is_plain else _without_arrays(values)
 
 
 def describe(value: Any) -> str:
@@ -64,23 +57,32 @@ def describe(value: Any) -> str:
     return words.get(type(value), f"of type {type(value).__name__}")
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.generic) or hasattr(value, "tolist")
+def _without_arrays(value: Any) -> Any:
+    """pandas hands over lists as NumPy arrays, at any depth."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return [_without_arrays(item) for item in value] if isinstance(value, list) else value
 
 
-def _check_limits(row: Mapping[Any, Any]) -> None:
-    size, level = 0, list(row.values())
+def _check_limits(row: Mapping[Any, Any]) -> bool:
+    """Also says whether the row is free of arrays."""
+    size, level, is_plain = 0, list(row.values()), True
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for value in level:
-            if isinstance(value, str):
+            if type(value) is str:
                 size += len(value)
             elif isinstance(value, dict | list | tuple):
                 size += len(value)
                 below.extend(value.values() if isinstance(value, dict) else value)
+            elif hasattr(value, "tolist"):
+                is_plain = False
+                below.append(value.tolist())
             if size > MAX_CHARACTERS:
                 raise RowError(TOO_LARGE)
         if not below:
-            return
+            return is_plain
         level = below
     raise RowError(TOO_DEEP)

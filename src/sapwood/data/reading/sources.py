@@ -119,9 +119,7 @@ class Rows:
 
     def _found(self, index: int) -> Iterator[Found]:
         if self.files:
-            return formats.read_file(
-                self.files[index], self.settings, self._known, partial(self._warn, index)
-            )
+            return formats.read_file(self.files[index], self.settings, self._known, partial(self._warn, index))
         if isinstance(self._held, list | tuple):
             return ((0, row) for row in self._held)
         return columnar.read_dataset(self._held)
@@ -141,9 +139,7 @@ class Rows:
                 if result is None:
                     return replace(row, reason="data.transform left it out")
                 if not isinstance(result, dict):
-                    raise RowError(
-                        f"what data.transform returned is {describe(result)}. Return one dict, or None."
-                    )
+                    raise RowError(f"what data.transform returned is {describe(result)}. Return one dict, or None.")
                 values = checked(result)
         except RowError as error:
             return replace(row, reason=str(error), malformed=True)
@@ -166,9 +162,7 @@ def _call(function: Callable[..., Any], values: dict[str, Any], name: str) -> An
     try:
         return function(values)
     except Exception as error:
-        raise RowError(
-            f"data.{name} raised {describe_failure(error)}. Mend the function or the row."
-        ) from error
+        raise RowError(f"data.{name} raised {describe_failure(error)}. Mend the function or the row.") from error
 
 
 def _keeps(function: Callable[..., Any], values: dict[str, Any]) -> bool:
@@ -177,4 +171,4 @@ def _keeps(function: Callable[..., Any], values: dict[str, Any]) -> bool:
 
 def _file_key(path: Path) -> str:
     with formats.reading(path), path.open("rb") as file:
-        return formats.suffix(path) + hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return formats.suffix(path) + hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -17,25 +17,30 @@ from sapwood.errors import suggest
 
 _HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
+_OPEN_QUOTE = 'a quoted cell is not closed where it ends. Put it in quotes, and write each " in it as "".'
 Cells = tuple[int, list[str] | RowError]
 
 
 def read_delimited(file: TextIO, known: Collection[str], warn: Warn, preferred: str) -> Iterator[Found]:
     """`known` holds the column keys that mark a line as the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    head = list(islice(_bounded_lines(file), 200))
+    text = _bounded_lines(file)
+    head = list(islice(text, 200))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0]) if head else None
     if declared:
         head[0] = "\n"
     delimiter = declared[1] if declared else max(preferred + _DELIMITERS, key=lambda d: _fit(head, d, known))
     # "question, answer" in the header means that the space after a comma is not part of a cell.
     spaced = delimiter != "\t" and _is_spaced(head, delimiter, known)
-    records = _records(chain(head, _bounded_lines(file)), delimiter, spaced)
+    records = _records(chain(head, text), delimiter, spaced)
     return _rows(records, known, warn, ragged=False)
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.readline(MAX_CHARACTERS + 1), "")
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_CHARACTERS:
+            raise BrokenFile(number, TOO_LARGE)
+        yield line
 
 
 def _records(text: Iterable[str], delimiter: str, spaced: bool = False) -> Iterator[Cells]:
@@ -52,10 +57,10 @@ def _records(text: Iterable[str], delimiter: str, spaced: bool = False) -> Itera
         except csv.Error as error:
             if "field limit" in str(error):
                 raise BrokenFile(line, f"{TOO_LARGE} Or close the quote that opens here.") from None
-            fault = 'a quoted cell is not closed where it ends. Put the cell in quotes, and write each " in it as "".'
+
             if reader.line_num > line:
-                raise BrokenFile(line, fault) from None
-            yield line, RowError(fault)
+                raise BrokenFile(line, _OPEN_QUOTE) from None
+            yield line, RowError(_OPEN_QUOTE)
         else:
             yield line, cells
 
@@ -80,9 +85,7 @@ def _fit(head: list[str], delimiter: str, known: Collection[str]) -> tuple[int, 
 
 def _is_spaced(head: list[str], delimiter: str, known: Collection[str]) -> bool:
     sample = _sample(head, delimiter)
-    later = (
-        [cell for cells in sample[_find_header(sample, known) :][:2] for cell in cells[1:2]] if sample else []
-    )
+    later = [cell for cells in sample[_find_header(sample, known) :][:2] for cell in cells[1:2]] if sample else []
     return bool(later) and all(cell.startswith(" ") for cell in later)
 
 
@@ -116,17 +119,13 @@ def _rows(records: Iterator[Cells], known: Collection[str], warn: Warn, ragged: 
     names = [name.replace("\ufeff", "").strip() for name in header]
     for name, times in Counter(filter(None, names)).items():
         if times > 1:
-            raise BrokenFile(
-                header_line, f"the header has the column '{name[:40]}' twice. Rename one of them."
-            )
+            raise BrokenFile(header_line, f"the header has the column '{name[:40]}' twice. Rename one of them.")
     if start:
         warn(f"line {header_line} was read as the header, and what stands above it as a title.")
     for line, cells in chain(head[start + 1 :], records):
         if isinstance(cells, RowError):
             yield line, cells
-        elif [cell.lstrip("\ufeff") for cell in cells] != header and cells != [
-            "\x1a"
-        ]:  # joined files repeat it
+        elif [cell.lstrip("\ufeff") for cell in cells] != header and cells != ["\x1a"]:  # joined files repeat it
             yield line, _row(names, cells, ragged)
 
 
@@ -136,9 +135,7 @@ def _row(names: list[str], cells: list[str], ragged: bool) -> dict[str, str] | R
         cells = cells + [""] * (width - len(cells))
     elif len(cells) < width or _filled(cells[width:]):
         remedy = "Put quotes around a cell that holds the delimiter or a line break"
-        return RowError(
-            f"the row has {len(cells)} cells, but the header has {width}. {remedy}, and give every cell."
-        )
+        return RowError(f"the row has {len(cells)} cells, but the header has {width}. {remedy}, and give every cell.")
     return {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
@@ -148,9 +145,7 @@ def read_workbook(file: IO[bytes], sheet: str | None, known: Collection[str], wa
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which do not matter here
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     try:
-        yield from _rows(
-            _sheet_cells(_choose_sheet(book.worksheets, sheet, known, warn)), known, warn, ragged=True
-        )
+        yield from _rows(_sheet_cells(_choose_sheet(book.worksheets, sheet, known, warn)), known, warn, ragged=True)
     finally:
         book.close()
 
@@ -167,13 +162,9 @@ def _choose_sheet(sheets: list[Any], name: str | None, known: Collection[str], w
         if sheet.sheet_state == "visible"
     }
     filled = [title for title, head in heads.items() if any(map(_filled, head))]
-    fitting = [
-        title for title in filled if any(_known_count(cells, known) for cells in heads[title])
-    ] or filled
+    fitting = [title for title in filled if any(_known_count(cells, known) for cells in heads[title])] or filled
     if len(fitting) > 1:
-        raise BrokenFile(
-            0, f"it has rows on the sheets {', '.join(fitting)}. Choose one with data.config=NAME."
-        )
+        raise BrokenFile(0, f"it has rows on the sheets {', '.join(fitting)}. Choose one with data.config=NAME.")
     if len(filled) > 1:
         warn(f"only the sheet '{fitting[0]}' was read. Choose another with data.config=NAME.")
     return titles[fitting[0]] if fitting else sheets[0]
@@ -183,9 +174,7 @@ def _sheet_cells(sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # some programs record a size that is too small
     for line, cells in enumerate(sheet.iter_rows(), 1):
         if broken := next((cell for cell in cells if cell.data_type == "e"), None):
-            fault = (
-                f"the cell {broken.coordinate} holds the error {broken.value}. Mend it, or format it as text."
-            )
+            fault = f"the cell {broken.coordinate} holds the error {broken.value}. Mend it, or format it as text."
             yield line, RowError(fault)
         else:
             yield line, [_cell_text(cell.value, cell.number_format or "") for cell in cells]

@@ -24,9 +24,7 @@ _MARKS = (  # UTF-32 comes first, because its little-endian mark starts with UTF
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
 # Western text has a few accents in a word; other scripts, and Mac Roman's accents, leave these traces.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff][\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x87\x88\x8e\x9f\xd5][a-z]"
-)
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff][\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x87\x88\x8e\x9f\xd5][a-z]")
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -36,7 +34,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 def open_text(path: Path, encoding: str) -> TextIO:
-    """Every kind of line end reads as a newline. Bytes that do not decode fail only the row that holds them."""
+    """Any line end reads as a newline. Bytes that do not decode fail only the row that holds them."""
     encoding = "utf-8-sig" if encoding == "utf-8" else encoding
     return io.TextIOWrapper(open_bytes(path), encoding=encoding, errors="surrogateescape")
 

@@ -45,8 +45,8 @@ def mismatch(found: Kind, wanted: Kind) -> str | None:
     if found == wanted or wanted == "prompts" or (found, wanted) in NOTES:
         return None
     return (
-        f"it holds {WORDS[found]}, but the method needs {WORDS[wanted]}. For these rows use {_METHODS[found]}; "
-        "if a column was missed, name it in data.columns."
+        f"it holds {WORDS[found]}, but the method needs {WORDS[wanted]}. "
+        f"For these rows use {_METHODS[found]}; if a column was missed, name it in data.columns."
     )
 
 
@@ -70,15 +70,11 @@ def _to_imitate(shaped: Shaped) -> Record | LeftOut:
     if shaped.kind == "supervised":
         return record
     if shaped.kind == "labelled":
-        return (
-            _split_last_answer(replace(record, labels=()))
-            if record.labels[0]
-            else LeftOut("it is labelled bad")
-        )
+        return _split_last_answer(replace(record, labels=())) if record.labels[0] else LeftOut("it is labelled bad")
     if shaped.kind == "scored" and len(record.replies) != 1:
         raise RowError(
-            f"it holds {len(record.replies)} scored replies, but the method needs one. Use {_METHODS['scored']}, "
-            "or pick a reply with data.transform."
+            f"it holds {len(record.replies)} scored replies, but the method needs one. "
+            f"Use {_METHODS['scored']}, or pick a reply with data.transform."
         )
     return replace(record, replies=record.replies[:1], labels=())
 

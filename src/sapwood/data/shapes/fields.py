@@ -46,9 +46,23 @@ SPELLINGS = {
     "rejected_labels": ("rejected_labels",),
     "media": ("images", "image", "videos", "video", "audios", "audio"),
 }
+TEMPLATE = "data.prompt_template"  # stands where a column's name would
 _ROLE_OF = {spelling: role for role, spellings in SPELLINGS.items() for spelling in spellings}
 # Beside a reply, these hold the reference answer that it is checked against.
 _REFERENCES = ("solution", "answer", "target", "targets")
+_TOKENS = tuple(role for role in SPELLINGS if role.endswith("_ids"))
+_OTHER_PROMPTS = ("prompt", "question", "input", "messages", *_TOKENS)
+# A column that the user names takes the place of those that would give the row another shape.
+_DISPLACED = {
+    "prompt": _OTHER_PROMPTS,
+    "question": _OTHER_PROMPTS,
+    "messages": ("prompt", "question", "input", *_TOKENS),
+    "completion": ("chosen", "rejected", "completions", *_TOKENS),
+    "completions": ("chosen", "rejected", "completion", *_TOKENS),
+    "chosen": _TOKENS,
+    "score": ("label",),
+    "text": tuple(SPELLINGS),
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -69,19 +83,16 @@ def _template_columns(template: str) -> list[str]:
 def _candidates(names: tuple[str, ...], mapping: tuple[tuple[str, str | None], ...]) -> dict[str, list[str]]:
     """For each part, the columns whose names fit it, best first."""
     assigned = dict(mapping)
-    if assigned.get("prompt") or assigned.get("question"):
-        assigned = {"prompt": None, "question": None, "messages": None, "input": None, **assigned}
-    if assigned.get("text"):
-        assigned = {**dict.fromkeys(SPELLINGS), **assigned}
+    for role, column in mapping:
+        if column is not None:
+            assigned = dict.fromkeys(_DISPLACED.get(role, ())) | assigned
     taken = {column_key(column) for column in assigned.values() if column}
     found: dict[str, list[str]] = {}
     for name in names:
         key = column_key(name)
         if key in _ROLE_OF and _ROLE_OF[key] not in assigned and key not in taken:
             found.setdefault(_ROLE_OF[key], []).append(name)
-    return {
-        role: sorted(fits, key=lambda n: SPELLINGS[role].index(column_key(n))) for role, fits in found.items()
-    }
+    return {role: sorted(fits, key=lambda n: SPELLINGS[role].index(column_key(n))) for role, fits in found.items()}
 
 
 def is_missing(value: Any) -> bool:
@@ -133,7 +144,7 @@ class Fields:
                 raise RowError(
                     f"both '{name}' and '{rival}' could be the {role}. Choose one, as in data.columns.{role}={name}."
                 )
-        self.used.update(dict.fromkeys(self._template_columns if name == "data.prompt_template" else [name]))
+        self.used.update(dict.fromkeys(self._template_columns if name == TEMPLATE else [name]))
         return value
 
     def text(self, role: str) -> str:
@@ -144,28 +155,18 @@ class Fields:
         if role not in self:
             return None
         value = self.take(role)
-        return (
-            as_structure(value, self.name(role)) if isinstance(value, str) and value.strip() else value
-        ) or None
+        return (as_structure(value, self.name(role)) if isinstance(value, str) and value.strip() else value) or None
 
     def _look_up(self, column: str, setting: str) -> Any:
         """A column's value. A dotted name reaches inside it, as `answers.text.0` does."""
         value: Any = self.row
         for step in [column] if _match(self.row, column) else column.split("."):
-            if (
-                isinstance(value, list)
-                and re.fullmatch(r"-?\d+", step)
-                and -len(value) <= int(step) < len(value)
-            ):
+            if isinstance(value, list) and re.fullmatch(r"-?\d+", step) and -len(value) <= int(step) < len(value):
                 value = value[int(step)]
             elif isinstance(value, Mapping) and (name := _match(value, step)):
                 value = value[name]
             else:
-                remedy = (
-                    suggest(step, map(str, value))
-                    if isinstance(value, Mapping) and value
-                    else "Check the row."
-                )
+                remedy = suggest(step, map(str, value)) if isinstance(value, Mapping) and value else "Check the row."
                 raise RowError(f"{setting} names the column '{column}', which the row lacks. {remedy}")
         return value
 
@@ -174,14 +175,14 @@ class Fields:
         for literal, column, _, _ in string.Formatter().parse(template):
             pieces.append(literal)
             if column is not None:
-                value = self._look_up(column, "data.prompt_template")
+                value = self._look_up(column, TEMPLATE)
                 if isinstance(value, list | dict | bool):
                     value = json.dumps(value, ensure_ascii=False, default=str)
                 pieces.append("" if is_missing(value) else as_text(value, column))
         role = "prompt" if isinstance(self.peek("prompt"), str) else "question"
-        for replaced in ("prompt", "question", "messages", *(() if keep_input else ("input",))):
+        for replaced in set(_OTHER_PROMPTS) - ({"input"} if keep_input else set()):
             self._found.pop(replaced, None)
-        self._found[role] = [("data.prompt_template", "".join(pieces))]
+        self._found[role] = [(TEMPLATE, "".join(pieces))]
 
 
 def _match(row: Mapping[Any, Any], column: str) -> str | None:
@@ -193,9 +194,7 @@ def _match(row: Mapping[Any, Any], column: str) -> str | None:
 def as_text(value: Any, field: str) -> str:
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
-            raise RowError(
-                f"'{field}' holds half of a character, {half[0]!a}. Remove it or restore the other half."
-            )
+            raise RowError(f"'{field}' holds half of a character, {half[0]!a}. Remove it or restore the other half.")
         return value
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
@@ -214,9 +213,7 @@ def as_structure(value: Any, field: str) -> Any:
         try:
             parsed = ast.literal_eval(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise RowError(
-                f"'{field}' is a string that is not valid JSON ({error}). Write it as JSON."
-            ) from None
+            raise RowError(f"'{field}' is a string that is not valid JSON ({error}). Write it as JSON.") from None
     return checked({field: parsed})[field]
 
 

@@ -11,9 +11,7 @@ from sapwood.data.shapes.fields import as_list, as_number, as_structure, as_text
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bard", "bing"), "assistant"),
-    **dict.fromkeys(
-        ("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"
-    ),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **{"system": "system", "developer": "developer"},
 }
@@ -66,11 +64,7 @@ def _as_object(value: Any, field: str, example: str) -> dict[str, Any]:
 def _read_message(value: Any, field: str) -> list[Message]:
     """One message, after any tool results that were packed into it as parts."""
     item = _as_object(value, field, '{"role": "user", "content": "..."}')
-    if (
-        len(item) == 2
-        and item.get("role") in ("user", "assistant", "system")
-        and type(item.get("content")) is str
-    ):
+    if len(item) == 2 and item.get("role") in ("user", "assistant", "system") and type(item.get("content")) is str:
         return [{"role": item["role"], "content": as_text(item["content"], f"{field}.content")}]
     item = {column_key(str(key)): value for key, value in item.items()}
     role, content = _role(item, field), _first(item, "content", "value", "text")
@@ -81,9 +75,7 @@ def _read_message(value: Any, field: str) -> list[Message]:
     elif role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         message["content"] = as_text(_dumps(content, field), field)
     elif isinstance(content, list | dict):
-        results = _read_parts(
-            content if isinstance(content, list) else [content], message, f"{field}.content"
-        )
+        results = _read_parts(content if isinstance(content, list) else [content], message, f"{field}.content")
     elif content is not None:
         message["content"] = as_text(content, f"{field}.content")
     _read_extras(item, message, field)
@@ -123,9 +115,7 @@ def _read_extras(item: dict[str, Any], message: Message, field: str) -> None:
 
 def _are_parts(content: dict[str, Any] | list[Any]) -> bool:
     parts = content if isinstance(content, list) else []
-    return bool(parts) and all(
-        isinstance(part, dict) and part.get("type") in ("text", "image") for part in parts
-    )
+    return bool(parts) and all(isinstance(part, dict) and part.get("type") in ("text", "image") for part in parts)
 
 
 def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]:
@@ -147,8 +137,8 @@ def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]
             results.extend(_read_message(result, where))
         else:
             raise RowError(
-                f"'{where}' is a part of type {str(kind)[:40]!r}, and only text, reasoning and tool calls can be "
-                "read. Remove the part, or leave such rows out with data.filter."
+                f"'{where}' is a part of type {str(kind)[:40]!r}, and only text, reasoning and tool "
+                "calls can be read. Remove the part, or leave such rows out with data.filter."
             )
     return results
 

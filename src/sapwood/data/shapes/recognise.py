@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sapwood.config.data import Reading
-from sapwood.data.reading.rows import column_key, describe
+from sapwood.data.reading.rows import describe
 from sapwood.data.records import Content, Kind, Message, Record, RowError
-from sapwood.data.shapes.fields import Fields, as_label, as_list, as_number, as_text
+from sapwood.data.shapes.fields import TEMPLATE, Fields, as_label, as_list, as_number, as_text
 from sapwood.data.shapes.messages import as_messages, as_tools, last_answer, split_shared, transcript
 from sapwood.data.shapes.tokens import read_tokens
 
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+UNANSWERED = "chats with no answer"
 Given = tuple[str, Any]  # a field's name and its value
 
 
@@ -33,6 +34,8 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> S
         shaped = _with_label(fields, Shaped(tokenised[0], "tokenised rows", tokenised[1]))
         return replace(shaped, shape="tokenised pairs") if shaped.kind == "pairs" else shaped
     shaped = _read_text_row(fields, settings.style, prompt_only)
+    if not prompt_only:
+        _check_mapping_applied(fields, settings, shaped)
     options = fields.optional("template_options") or {}
     if not isinstance(options, dict):
         raise RowError(f"'chat_template_kwargs' is {describe(options)}. Make it an object.")
@@ -44,38 +47,58 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> S
     return shaped
 
 
+def _check_mapping_applied(fields: Fields, settings: Reading, shaped: Shaped) -> None:
+    for role in ("completion", "label", "score"):
+        column = (settings.columns or {}).get(role)
+        if column and role in fields and column not in fields.used:
+            raise RowError(f"data.columns.{role} has no place in {shaped.shape}. Name the prompt's column too.")
+
+
 def _read_text_row(fields: Fields, style: str | None, prompt_only: bool) -> Shaped:
     role = _prompt_role(fields, prompt_only)
     if prompt_only and role:
-        return Shaped("prompts", *_assemble(fields, role, [], style))
+        return _read_prompt(fields, role, style)
     if "chosen" in fields or "rejected" in fields:
         sides = [(fields.name(side), fields.take(side)) for side in ("chosen", "rejected")]
         form, record = _assemble(fields, role, sides, style)
-        return Shaped("pairs", f"preference pairs of {form}", record)
+        return Shaped("pairs", f"preference pairs ({form})", record)
     if role and "completions" in fields and "completion" not in fields:
         return _read_scored_list(fields, role, style)
     if role == "messages" and ("completion" not in fields or _is_answered(fields)):
-        messages = _with_system(fields, as_messages(fields.take(role), fields.name(role)))
-        if not messages:
-            raise RowError(f"'{fields.name(role)}' is empty. Give it messages, or remove the row.")
-        if last_answer(messages) == len(messages):
-            return Shaped("prompts", "chats with no answer", Record(messages))
-        return _with_label(fields, Shaped("supervised", "chats", Record([], (messages,))))
+        return _read_chat(fields)
     if role and ("completion" in fields or fields.is_null("completion")):
         reply = (fields.name("completion"), fields.take("completion"))
         form, record = _assemble(fields, role, [reply], style)
-        return _with_label(fields, Shaped("supervised", f"prompts and replies of {form}", record))
+        return _with_label(fields, Shaped("supervised", f"prompts and replies ({form})", record))
     if "text" in fields:
-        text = fields.text("text")
-        if style != "plain" and (turns := transcript(text)):
-            return _with_label(
-                fields, Shaped("supervised", "Human/Assistant transcripts", Record([], (turns,)))
-            )
-        return Shaped("supervised", "plain text", Record("", (text,)))
+        return _read_text(fields, style)
     if role:
-        form, record = _assemble(fields, role, [], style)
-        return Shaped("prompts", f"prompts of {form}", record)
+        return _read_prompt(fields, role, style)
     raise RowError(_unrecognised(fields))
+
+
+def _read_prompt(fields: Fields, role: str, style: str | None) -> Shaped:
+    form, record = _assemble(fields, role, [], style)
+    return Shaped("prompts", f"prompts ({form})", record)
+
+
+def _read_chat(fields: Fields) -> Shaped:
+    name = fields.name("messages")
+    messages = _with_system(fields, as_messages(fields.take("messages"), name))
+    if not messages:
+        raise RowError(f"'{name}' is empty. Give it messages, or remove the row.")
+    if last_answer(messages) == len(messages):
+        return Shaped("prompts", UNANSWERED, Record(messages))
+    return _with_label(fields, Shaped("supervised", "chats", Record([], (messages,))))
+
+
+def _read_text(fields: Fields, style: str | None) -> Shaped:
+    if fields.name("text") == "content" and "role" in fields.row:
+        raise RowError('the row is a single message. Put each whole chat in one row, as {"messages": [...]}.')
+    text = fields.text("text")
+    if style != "plain" and (turns := transcript(text)):
+        return _with_label(fields, Shaped("supervised", "chats (transcripts)", Record([], (turns,))))
+    return Shaped("supervised", "plain text", Record("", (text,)))
 
 
 def _unrecognised(fields: Fields) -> str:
@@ -84,8 +107,9 @@ def _unrecognised(fields: Fields) -> str:
             return f"'{fields.name(role)}' is null. Fill it in, or remove the row."
     names = ", ".join(repr(name[:30]) for name in list(fields.row)[:12]) or "none"
     return (
-        f"no known shape has these columns: {names}. A table needs a header line. Say which column is which, as "
-        "in data.columns.question=NAME data.columns.completion=NAME, or use data.prompt_template or data.transform."
+        f"no known shape has these columns: {names}. Check the header, or say which column is which, as in "
+        "data.columns.question=NAME data.columns.completion=NAME, or use data.prompt_template or "
+        "data.transform."
     )
 
 
@@ -113,10 +137,16 @@ def _with_label(fields: Fields, shaped: Shaped) -> Shaped:
         labels = (as_label(fields.take("label"), fields.name("label")),)
         return Shaped("labelled", f"labelled {shaped.shape}", replace(shaped.record, labels=labels))
     if "score" in fields or fields.is_null("score"):
-        score = as_number(fields.take("score"), fields.name("score")) if "score" in fields else None
-        labels = () if score is None else (score,)  # type: ignore[assignment]
-        return Shaped("scored", f"scored {shaped.shape}", replace(shaped.record, labels=labels))
+        return Shaped("scored", f"scored {shaped.shape}", replace(shaped.record, labels=_score(fields)))
     return shaped
+
+
+def _score(fields: Fields) -> tuple[float, ...]:
+    try:
+        score = as_number(fields.take("score"), fields.name("score")) if "score" in fields else None
+    except RowError as error:
+        raise RowError(f"{error} If the column means something else, set data.columns.score=null.") from None
+    return () if score is None else (score,)
 
 
 def _read_scored_list(fields: Fields, role: str, style: str | None) -> Shaped:
@@ -132,25 +162,17 @@ def _read_scored_list(fields: Fields, role: str, style: str | None) -> Shaped:
     given = [(f"{name}[{index}]", reply) for index, reply in enumerate(replies) if numbers[index] is not None]
     form, record = _assemble(fields, role, given, style)
     labels = tuple(number for number in numbers if number is not None)
-    return Shaped(
-        "scored", f"prompts with lists of scored replies, of {form}", replace(record, labels=labels)
-    )
+    return Shaped("scored", f"prompts with scored replies ({form})", replace(record, labels=labels))
 
 
-def _assemble(
-    fields: Fields, role: str | None, replies: list[Given], style: str | None
-) -> tuple[str, Record]:
+def _assemble(fields: Fields, role: str | None, replies: list[Given], style: str | None) -> tuple[str, Record]:
     """Joins a prompt and its replies as one type of content, and says which."""
     prompt = fields.peek(role) if role else None
     written = isinstance(prompt, str) and bool(_WRITTEN_CHAT.match(prompt))
-    if written or (
-        len(replies) > 1 and all(isinstance(v, str) and _WRITTEN_CHAT.match(v) for _, v in replies)
-    ):
-        replies = [
-            (n, as_messages(v, n) if isinstance(v, str) and _WRITTEN_CHAT.match(v) else v) for n, v in replies
-        ]
+    if written or (len(replies) > 1 and all(isinstance(v, str) and _WRITTEN_CHAT.match(v) for _, v in replies)):
+        replies = [(n, as_messages(v, n) if isinstance(v, str) and _WRITTEN_CHAT.match(v) else v) for n, v in replies]
     chats = [_as_chat(value, name, style) for name, value in replies]
-    form = "messages" if any(_is_structured(value) for _, value in replies) else "Human/Assistant transcripts"
+    form = "messages" if any(_is_structured(value) for _, value in replies) else "transcripts"
     if replies and all(chat and chat[0]["role"] != "assistant" for chat in chats):
         return form, _join_chats(fields, role, [chat or [] for chat in chats])
     if role is None:
@@ -164,10 +186,10 @@ def _assemble(
     if style != "plain" and (turns := transcript(question)):
         opening = turns[:-1] if turns[-1] == {"role": "assistant", "content": ""} else turns
         trimmed = [(name, value.strip() if isinstance(value, str) else value) for name, value in replies]
-        return "Human/Assistant transcripts", _chat_record(fields, opening, trimmed)
+        return "transcripts", _chat_record(fields, opening, trimmed)
     if any(_is_structured(value) for _, value in replies) or not _is_plain(fields, role, style):
         opening = [*_history(fields), {"role": "user", "content": question}]
-        return "text, as a chat", _chat_record(fields, opening, replies)
+        return "text as a chat", _chat_record(fields, opening, replies)
     return "plain text", _plain_record(fields, role, question, replies)
 
 
@@ -175,9 +197,15 @@ def _is_structured(value: Any) -> bool:
     return isinstance(value, list | tuple | dict)
 
 
+def _is_message_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
 def _is_plain(fields: Fields, role: str, style: str | None) -> bool:
     if style is not None:
         return style == "plain"
+    if any(_is_message_list(fields.peek(part)) for part in ("chosen", "completion")):
+        return False
     # A blank cell counts too, or the rows of one table would differ in style.
     return role == "prompt" and not any(
         part in fields or fields.is_null(part) for part in ("system", "history", "tools")
@@ -205,9 +233,7 @@ def _history(fields: Fields) -> list[Message]:
         raise RowError(f"'{name}' has an entry that is not a pair. Write each as [question, answer].")
     roles = ("user", "assistant")
     return [
-        {"role": r, "content": as_text(said, name)}
-        for turn in history
-        for r, said in zip(roles, turn, strict=True)
+        {"role": r, "content": as_text(said, name)} for turn in history for r, said in zip(roles, turn, strict=True)
     ]
 
 
@@ -219,12 +245,10 @@ def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
 
 
 def _chat_record(fields: Fields, opening: list[Message], replies: list[Given]) -> Record:
-    if not any(message["role"] != "user" or message["content"].strip() for message in opening):
-        raise RowError("the prompt is empty. Fill it in, or remove the row.")
+    if not opening:
+        raise RowError("the prompt has no messages. Fill it in, or remove the row.")
     answers: list[Content] = [
-        as_messages(value, name)
-        if _is_structured(value)
-        else [{"role": "assistant", "content": as_text(value, name)}]
+        as_messages(value, name) if _is_structured(value) else [{"role": "assistant", "content": as_text(value, name)}]
         for name, value in replies
     ]
     return Record(_with_system(fields, opening), tuple(answers))
@@ -238,18 +262,12 @@ def _join_chats(fields: Fields, role: str | None, chats: list[list[Message]]) ->
             chats = [opening + chat for chat in chats]
     shared, rests = split_shared(chats)
     if not any(message["role"] not in ("system", "developer") for message in shared):
-        raise RowError(
-            "the chats differ from their first question on, so they share no prompt. Give them one."
-        )
+        raise RowError("the chats differ from their first question on, so they share no prompt. Give them one.")
     return Record(_with_system(fields, shared), tuple(rests))
 
 
 def _plain_record(fields: Fields, role: str, question: str, replies: list[Given]) -> Record:
-    if (
-        role != "prompt"
-        and not question[-1:].isspace()
-        and column_key(fields.name(role)) != "data.prompt_template"
-    ):
+    if role != "prompt" and not question[-1:].isspace() and fields.name(role) != TEMPLATE:
         question += "\n"  # a question, unlike a prompt, was not written to run on into its answer
     if earlier := [message["content"] for message in _with_system(fields, _history(fields))]:
         question = "\n\n".join([*earlier, question])

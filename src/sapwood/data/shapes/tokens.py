@@ -42,9 +42,7 @@ def _ids(fields: Fields, role: str) -> tuple[int, ...]:
 def _aligned(fields: Fields, role: str, ids: Sequence[int]) -> tuple[int, ...]:
     values = _integers(fields, role)
     if len(values) != len(ids):
-        raise RowError(
-            f"'{fields.name(role)}' has {len(values)} entries for {len(ids)} ids. Give one for each."
-        )
+        raise RowError(f"'{fields.name(role)}' has {len(values)} entries for {len(ids)} ids. Give one for each.")
     return values
 
 
@@ -58,9 +56,7 @@ def _mask(fields: Fields, role: str, ids: Sequence[int]) -> tuple[bool, ...]:
 def _labelled(fields: Fields, role: str, ids: Sequence[int]) -> tuple[bool, ...]:
     labels = _aligned(fields, role, ids)
     if any(label not in (_IGNORED, token) for label, token in zip(labels, ids, strict=True)):
-        raise RowError(
-            f"'{fields.name(role)}' differs from the ids. Make each label its id or -100, unshifted."
-        )
+        raise RowError(f"'{fields.name(role)}' differs from the ids. Make each label its id or -100, unshifted.")
     return tuple(label != _IGNORED for label in labels)
 
 
