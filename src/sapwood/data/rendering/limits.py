@@ -23,6 +23,8 @@ class Rendered:
 def fit(branches: Sequence[Branch], kind: Kind, max_length: int, truncation: Truncation) -> Rendered:
     """Cuts each branch at its end. A prompt is never cut, and nothing is put in place of a cut end token."""
     if kind == "prompts":
+        if not branches:
+            return _dropped("its prompt is empty")
         if len(branches[0]) > max_length:
             return _dropped(f"its prompt has {len(branches[0])} tokens, over data.max_length={max_length}")
         return Rendered(Tree(tuple(branches)))

@@ -1,19 +1,61 @@
 """The one renderer that serves every method."""
 
-from collections.abc import Mapping, Sequence
+import copy
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-from transformers import PreTrainedTokenizerBase
+import transformers
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from sapwood.data.records import Content, Kind, Record, RowError, Tokens
+from sapwood.data.records import Kind, Record, RowError, Tokens
+from sapwood.data.rendering.branches import Ids, Run, merge_turns, text_runs, token_runs
+from sapwood.data.rendering.chats import ChatLayout, Path
+from sapwood.data.rendering.choice import choose_source, pin_date
+from sapwood.data.rendering.controls import Escaper, any_of
+from sapwood.data.rendering.dialect import find_dialect
+from sapwood.data.rendering.encoder import Encoder, Piece, reset
+from sapwood.data.rendering.endings import find_endings
 from sapwood.data.rendering.limits import Rendered, Truncation, fit
+from sapwood.data.rendering.template import Template, clock_preamble, defaults_preamble, unread_option
+from sapwood.data.rendering.vocabulary import Vocabulary
+from sapwood.errors import SapwoodError
 from sapwood.runtime import hub
 from sapwood.runtime.files import digest
-from sapwood.trees.tree import Branch, common_prefix
+
+VERSION = "1"  # raise it with any change to the ids, flags or warnings that a row gets
+
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+    "context_length",
+    "model_max_length",
+    "n_ctx",
+)
+_BATCH_CHARACTERS = 1 << 20  # enough to keep the tokenizer busy, and little enough to hold in memory
+
+
+@dataclass
+class _Draft:
+    """A record as text, waiting for its ids."""
+
+    record: Record
+    paths: list[Path] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for path in self.paths for piece in path]
 
 
 class Renderer:
+    """Turns records into trees. It needs a tokenizer and no weights, and can be sent to a worker process."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -25,11 +67,45 @@ class Renderer:
         vocabulary_size: int | None = None,
         stop_ids: Sequence[int] = (),
     ) -> None:
-        self.tokenizer = tokenizer
+        """The last three arguments are what the model's config declares. `tokenizer` is left unchanged."""
+        self.tokenizer = copy.copy(tokenizer)
         self.context_length = context_length
         self.vocabulary_size = vocabulary_size or len(tokenizer)
-        self.stop_ids = tuple(dict.fromkeys([*stop_ids, tokenizer.eos_token_id]))
-        self.fingerprint = digest(tokenizer.backend_tokenizer.to_str(), str(tokenizer.chat_template))
+        vocabulary = Vocabulary.of(tokenizer, stop_ids)
+        source, self._chat_warnings = choose_source(template, tokenizer, vocabulary)
+        self.has_chat_template = template is not None or bool(tokenizer.chat_template)
+        """False for a base model that is given the default template."""
+        options, day = pin_date(options or {}, source)
+        if fault := unread_option(options, source):
+            raise SapwoodError(f"data.template_options: {fault}")
+        self.today: datetime.date | None = day
+        """The date that the template prints, if it prints one. The template option `today` sets it."""
+
+        stock = Template(self.tokenizer, source, options)
+        if day:
+            stock = stock.preceded_by(clock_preamble(source, day))
+        dialect = find_dialect(stock)
+        adapted = stock.preceded_by(dialect.preamble)
+        self.tokenizer.chat_template = defaults_preamble(options) + dialect.preamble + source
+
+        endings = find_endings(adapted, vocabulary.special, vocabulary.declared, vocabulary.eos)
+        ends = (endings.answer.token, endings.call.token)
+        self.end_ids: tuple[int, ...] = tuple(dict.fromkeys(vocabulary.added[token] for token in ends))
+        """The tokens that a trained turn ends in."""
+        eos_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([*stop_ids, *eos_ids, *self.end_ids]))
+        if not endings.answer.written and endings.answer.past is None:
+            self._chat_warnings.append(
+                f"The chat template ends an answer with no special token that this model knows, so {vocabulary.eos} "
+                "is added to each."
+            )
+
+        delimiters = vocabulary.between_turns(adapted)
+        controls = set() if allow_control_tokens else vocabulary.controls(delimiters)
+        self._controls = any_of(controls)
+        self._frame = vocabulary.frame
+        self._encoder = Encoder(tokenizer.backend_tokenizer, delimiters, controls)
+        self._chats = ChatLayout(stock, dialect, endings, {*vocabulary.declared, *ends})
 
     @classmethod
     def load(
@@ -43,49 +119,133 @@ class Renderer:
         config = hub.load_config(model)
         return cls(
             hub.load_tokenizer(model),
-            context_length=getattr(config.get_text_config(), "max_position_embeddings", None),
-            vocabulary_size=config.get_text_config().vocab_size,
+            template=template,
+            options=options,
+            allow_control_tokens=allow_control_tokens,
+            context_length=_declared(config, _CONTEXT_NAMES),
+            vocabulary_size=_declared(config, ("vocab_size",)),
             stop_ids=hub.declared_stop_ids(model, config),
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever a row might be rendered differently. No path or model name is part of it."""
+        reset(self.tokenizer.backend_tokenizer)
+        settings = (
+            sorted(self.tokenizer.special_tokens_map.items()),
+            self.today,
+            self.stop_ids,
+            self.vocabulary_size,
+            self._frame,
+            self._controls.pattern,
+            self._chat_warnings,
+        )
+        return digest(
+            VERSION,
+            transformers.__version__,
+            self.tokenizer.backend_tokenizer.to_str(),
+            self.tokenizer.chat_template,
+            repr(settings),
         )
 
     def render(
         self, records: Sequence[Record], kind: Kind, *, max_length: int, truncation: Truncation
     ) -> list[Rendered | RowError]:
-        return [fit(self._branches(record, kind), kind, max_length, truncation) for record in records]
+        """One result for each record, in order. A row's fault is returned, so that the others go on."""
+        results: list[Rendered | RowError] = []
+        for batch in self._batches(records, kind, max_length):
+            drafts = [draft for draft in batch if isinstance(draft, _Draft)]
+            ids = iter(self._encoder.encode([piece for draft in drafts for piece in draft.pieces]))
+            for draft in batch:
+                if isinstance(draft, RowError):
+                    results.append(draft)
+                    continue
+                parts = [[next(ids) for _ in path] for path in draft.paths]
+                try:
+                    results.append(self._finish(draft, parts, kind, max_length, truncation))
+                except RowError as error:
+                    results.append(error)
+        return results
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+    def _batches(self, records: Sequence[Record], kind: Kind, max_length: int) -> Iterator[list[_Draft | RowError]]:
+        batch: list[_Draft | RowError] = []
+        characters = 0
+        for record in records:
+            try:
+                draft = self._draft(record, kind, max_length)
+                characters += sum(_checked_length(piece.text) for piece in draft.pieces)
+                batch.append(draft)
+            except RowError as error:
+                batch.append(error)
+            if characters >= _BATCH_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+        yield batch
 
-    def _chat(self, messages: Any, prompt: bool) -> str:
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
+    def _draft(self, record: Record, kind: Kind, max_length: int) -> _Draft:
+        def too_long(text: str) -> bool:
+            _checked_length(text)
+            return len(self._encoder.encode([Piece(text)])[0]) >= max_length
 
-    def _branches(self, record: Record, kind: Kind) -> list[Branch]:
-        prompt = record.prompt
-        if kind == "prompts":
-            ids = self._prompt(prompt)
-            return [Branch.of(ids, [False] * len(ids))]
-        branches = [self._branch(prompt, reply) for reply in record.replies]
-        if kind == "pairs" and not prompt and isinstance(prompt, str):
-            shared = max(1, common_prefix(branches[0].ids, branches[1].ids))
-            return [Branch.reply(branch.ids[:shared], branch.ids[shared:]) for branch in branches]
-        return branches
+        draft, escaper = _Draft(record), Escaper(self._controls)
+        if isinstance(record.prompt, list):
+            draft.warnings += self._chat_warnings
+            draft.paths = self._chats.paths(record, kind, escaper, too_long, draft.warnings)
+        elif record.tools:
+            raise RowError("it has tools, which only a chat can show. Write it as messages, or remove the tools.")
+        elif isinstance(record.prompt, str):
+            prompt = escaper.text(record.prompt)
+            replies = () if kind == "prompts" else record.replies
+            draft.paths = [[Piece(prompt), *(Piece(escaper.text(str(reply)), prompt) for reply in replies)]]
+        if escaper.spelled:
+            draft.warnings.append(
+                "Some rows spell a control token, such as an end-of-turn token, and it is kept as ordinary text. "
+                "Set data.allow_control_tokens=true if they mean the token itself."
+            )
+        return draft
 
-    def _prompt(self, prompt: Content) -> list[int]:
-        if isinstance(prompt, Tokens):
-            return list(prompt.ids)
-        return self._encode(prompt if isinstance(prompt, str) else self._chat(prompt, True))
+    def _finish(
+        self, draft: _Draft, parts: list[list[Ids]], kind: Kind, max_length: int, truncation: Truncation
+    ) -> Rendered:
+        runs = self._runs(draft, parts, kind)
+        for run in runs:
+            if len(run.ids) and (largest := int(run.ids.max())) >= self.vocabulary_size:
+                raise RowError(
+                    f"the token {self.tokenizer.convert_ids_to_tokens(largest)} has the id {largest}, outside the "
+                    f"model's vocabulary of {self.vocabulary_size}. Remove it, or resize the model's embeddings."
+                )
+        branches = [run.branch() for run in runs] if all(len(run.ids) for run in runs) else []
+        rendered = fit(branches, kind, max_length, truncation)
+        return replace(rendered, warnings=tuple(dict.fromkeys(draft.warnings))) if draft.warnings else rendered
 
-    def _branch(self, prompt: Any, reply: Content) -> Branch:
-        if isinstance(reply, list):
-            messages = [*prompt, *reply]
-            ids = self._encode(self._chat(messages, False))
-            trained = np.zeros(len(ids), dtype=bool)
-            for i in range(len(prompt), len(messages)):
-                if messages[i]["role"] == "assistant" and messages[i].get("weight", 1):
-                    end = len(self._encode(self._chat(messages[: i + 1], False).rstrip()))
-                    trained[len(self._prompt(messages[:i])) : end] = True
-            return Branch.of(ids, trained)
-        ids = self._prompt(prompt)
-        tail = list(reply.ids) if isinstance(reply, Tokens) else [*self._encode(reply), self.stop_ids[-1]]
-        flags = [False] * len(ids) + list(getattr(reply, "trained", None) or [True] * len(tail))
-        return Branch.of(ids + tail, [False, *flags[1:]])
+    def _runs(self, draft: _Draft, parts: list[list[Ids]], kind: Kind) -> list[Run]:
+        record = draft.record
+        if isinstance(record.prompt, Tokens):
+            replies = [reply for reply in record.replies if isinstance(reply, Tokens)]
+            return token_runs(record.prompt, replies, kind, self.vocabulary_size)
+        if isinstance(record.prompt, str):
+            return text_runs(parts[0][0], parts[0][1:], kind, self._frame)
+        if not all(draft.paths):
+            return []
+        if kind == "pairs" and draft.paths[0][0] != draft.paths[1][0]:
+            raise RowError(
+                "its chosen and rejected replies follow different prompts. "
+                "Make the two chats the same up to the first assistant turn that is trained."
+            )
+        runs = [Run.join(ids, [piece.weight for piece in path]) for ids, path in zip(parts, draft.paths, strict=True)]
+        return merge_turns(runs) if kind == "supervised" else runs
+
+
+def _declared(config: PreTrainedConfig, names: Sequence[str]) -> int | None:
+    values = (getattr(source, name, None) for source in (config.get_text_config(), config) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def _checked_length(text: str) -> int:
+    """The length of text that a tokenizer can take. One bad string would fail its whole batch."""
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        raise RowError(
+            f"its text holds half of a surrogate pair ({text[error.start]!a}), which is no character. Remove it."
+        ) from error

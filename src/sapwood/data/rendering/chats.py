@@ -1,0 +1,230 @@
+"""Lays a chat record out as paths of text, with each trained turn after the prompt that it is served with."""
+
+import json
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.data.records import Kind, Record, RowError
+from sapwood.data.rendering import probes
+from sapwood.data.rendering.controls import Escaper
+from sapwood.data.rendering.coverage import Coverage, check_text
+from sapwood.data.rendering.dialect import Dialect
+from sapwood.data.rendering.encoder import Piece
+from sapwood.data.rendering.endings import Endings
+from sapwood.data.rendering.reasoning import FIELDS, Reasoning, find_reasoning
+from sapwood.data.rendering.template import Chat, Template, Tools, unread_option, variables
+from sapwood.data.rendering.turns import TurnWriter
+
+Path = list[Piece]
+
+_SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking", "reasoning": True}
+_MOST_MODES = 256
+_TURNS_BETWEEN_MEASURES = 16
+
+
+@dataclass(frozen=True)
+class _Mode:
+    """The template under one set of options."""
+
+    stock: TurnWriter  # quicker, and the same for a chat that needs no adapter
+    adapted: TurnWriter
+    reasoning: Reasoning
+    coverage: Coverage
+
+
+@dataclass(frozen=True)
+class _Row:
+    """A record on its way through the template."""
+
+    writer: TurnWriter
+    mode: _Mode
+    tools: Tools
+    escaper: Escaper
+    warnings: list[str]
+
+    def prepare(self, chat: Chat) -> Chat:
+        """The messages as the template is to see them."""
+        return [self._reply(message) if message["role"] == "assistant" else self._escaped(message) for message in chat]
+
+    def _reply(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        reasoning, block = self.mode.reasoning, self.mode.reasoning.block
+        escaped = self._escaped(message, keep=(block.open, block.close))
+        if "reasoning_content" in escaped and reasoning.place(escaped) not in FIELDS:
+            self.warnings.append(
+                "The chat template does not show reasoning, so it is written before the answer, "
+                f"between {block.open} and {block.close}."
+            )
+        return reasoning.respell(escaped)
+
+    def _escaped(self, message: Mapping[str, Any], keep: tuple[str, ...] = ()) -> dict[str, Any]:
+        escaped = {"content": self.escaper.text(message["content"], keep)}
+        for key, value in message.items():
+            if value and key not in ("content", "weight"):
+                escaped[key] = self.escaper.value(value)
+        return escaped
+
+
+class ChatLayout:
+    def __init__(self, template: Template, dialect: Dialect, endings: Endings, stops: Collection[str]) -> None:
+        self._template = template
+        self._adapted = template.preceded_by(dialect.preamble)
+        self._dialect = dialect
+        self._endings = endings
+        self._stops = stops
+        self._modes: dict[str, _Mode] = {}
+
+    def paths(
+        self, record: Record, kind: Kind, escaper: Escaper, too_long: Callable[[str], bool], warnings: list[str]
+    ) -> list[Path]:
+        """One path for each trained turn of a supervised chat, and otherwise one for each reply."""
+        replies = [] if kind == "prompts" else [_messages(reply) for reply in record.replies]
+        weights = [_weights(reply, len(_messages(record.prompt)), kind) for reply in replies]
+        row = self._row(record, replies, escaper, warnings)
+        prompt = row.prepare(_messages(record.prompt))
+        if kind == "prompts":
+            return [_prompt_path(row, prompt)] if prompt else []
+        chats = [([*prompt, *row.prepare(reply)], turns) for reply, turns in zip(replies, weights, strict=True)]
+        if kind == "supervised":
+            return [path for chat, turns in chats for path in _each_turn(row, chat, turns, too_long)]
+        # Replies that begin with a trained turn have one prompt, which is rendered once.
+        direct = [bool(prompt) and len(prompt) in turns for turns in weights]
+        shared = row.writer.prompt(prompt, row.tools) if any(direct) else None
+        return [_one_path(row, *chat, shared if flag else None) for chat, flag in zip(chats, direct, strict=True)]
+
+    def _row(self, record: Record, replies: list[Chat], escaper: Escaper, warnings: list[str]) -> _Row:
+        said = [message for reply in replies for message in reply]
+        trained = [message for message in said if message["role"] == "assistant" and message.get("weight", 1)]
+        mode = self._mode_for(escaper.value(record.template_options), trained, warnings)
+        tools = escaper.value(record.tools) or None
+        needed = self._dialect.needed([*_messages(record.prompt), *said], tools)
+        warnings += [adapter.warning for adapter in needed if adapter.warning]
+        return _Row(mode.adapted if needed else mode.stock, mode, tools, escaper, warnings)
+
+    def _mode_for(self, options: Mapping[str, Any], trained: Chat, warnings: list[str]) -> _Mode:
+        """The mode for a row's options, with thinking switched on if its replies reason and nobody said not to."""
+        if options and (fault := unread_option(options, self._template.source)):
+            raise RowError(f"chat_template_kwargs: {fault}")
+        mode = self._mode(options)
+        is_able = mode.reasoning.in_answers in FIELDS and not mode.reasoning.muted
+        if is_able or not any(mode.reasoning.split(message)[0].strip() for message in trained):
+            return mode
+        free = variables(self._template.source) - {*options, *self._template.options}
+        for name, value in _SWITCHES.items():
+            if name not in free:
+                continue
+            switched = self._mode({**options, name: value})
+            if not switched.reasoning.muted and (mode.reasoning.muted or switched.reasoning.in_answers in FIELDS):
+                warnings.append(
+                    f"Rows with reasoning are rendered with {name}={json.dumps(value)}, because the chat template "
+                    "leaves no room for it otherwise. Serve the model with that option to make it reason."
+                )
+                return switched
+        if mode.reasoning.muted:
+            raise RowError(
+                "a reply has reasoning, but the chat template's generation prompt turns thinking off. "
+                "Remove the reasoning, or turn thinking on in data.template_options."
+            )
+        return mode
+
+    def _mode(self, options: Mapping[str, Any]) -> _Mode:
+        key = repr(options) if options else ""
+        if key not in self._modes:
+            if len(self._modes) >= _MOST_MODES:
+                self._modes.clear()
+            self._modes[key] = self._new_mode(options)
+        return self._modes[key]
+
+    def _new_mode(self, options: Mapping[str, Any]) -> _Mode:
+        stock, adapted = (template.with_options(options) for template in (self._template, self._adapted))
+        reasoning = find_reasoning(adapted)
+        lead = probes.after(adapted.attempt([probes.ASKS], prompt=True), probes.QUESTION)
+        talks = adapted.attempt([probes.ASKS, {**probes.CALLS, "content": probes.ANSWER}], [probes.TOOL])
+        return _Mode(
+            TurnWriter(stock, reasoning.block, self._endings, self._stops, lead),
+            TurnWriter(adapted, reasoning.block, self._endings, self._stops, lead),
+            reasoning,
+            Coverage(keeps_text_beside_calls=probes.ANSWER in talks),
+        )
+
+
+def _messages(content: object) -> Chat:
+    return content if isinstance(content, list) else []
+
+
+def _weights(reply: Chat, offset: int, kind: Kind) -> dict[int, float]:
+    """The weight of each trained turn, by its place in the whole chat."""
+    weights = {}
+    for index, message in enumerate(reply, offset):
+        if message["role"] != "assistant" or not (weight := message.get("weight", 1.0)):
+            continue
+        if not 0 < weight < math.inf:
+            raise RowError(f"message {index + 1} has the weight {weight}. Give it a finite weight of 0 or more.")
+        if weight != 1 and kind != "supervised":
+            raise RowError(
+                f"message {index + 1} has the weight {weight}, but only supervised training weighs turns. "
+                "Make it 0 or 1."
+            )
+        weights[index] = float(weight)
+    return weights
+
+
+def _prompt_path(row: _Row, prompt: Chat) -> Path:
+    row.mode.coverage.check(row.writer, prompt, row.tools, replies=False, whole=True)
+    return [Piece(row.writer.prompt(prompt, row.tools))]
+
+
+def _trainable(row: _Row, chat: Chat, weights: dict[int, float]) -> list[int]:
+    """The turns to train. Many templates cannot write a prompt for a turn that nothing precedes."""
+    turns = list(weights)
+    if 0 in weights:
+        prompt = row.writer.template.attempt([], row.tools, prompt=True)
+        if not prompt or not row.writer.template.attempt(chat[:1], row.tools).startswith(prompt):
+            row.warnings.append("An assistant turn that opens a chat has no prompt, so it is not trained.")
+            return turns[1:]
+    return turns
+
+
+def _reply(row: _Row, chat: Chat, index: int, prompt: str, *, is_last: bool) -> str:
+    row.mode.coverage.check(row.writer, chat[: index + 1], row.tools, replies=True, whole=is_last)
+    reply = row.writer.reply(chat[:index], chat[index], row.tools, prompt)
+    check_text(chat[index]["content"], prompt, reply, index + 1)
+    return reply
+
+
+def _each_turn(row: _Row, chat: Chat, weights: dict[int, float], too_long: Callable[[str], bool]) -> Iterator[Path]:
+    turns, is_full = _trainable(row, chat, weights), False
+    for number, index in enumerate(turns, 1):
+        # Rendering every prefix costs the square of a chat's length, so turns past the limit are skipped.
+        # The last is kept, to say how long the chat is.
+        if is_full and index != turns[-1]:
+            continue
+        prompt = row.writer.prompt(chat[:index], row.tools)
+        reply = _reply(row, chat, index, prompt, is_last=index == turns[-1])
+        yield [Piece(prompt), Piece(reply, prompt, weights[index])]
+        if number % _TURNS_BETWEEN_MEASURES == 0 and not is_full:
+            # A later question can make the template drop this round's reasoning, so it is not counted.
+            asked = max((i for i in range(index) if chat[i]["role"] == "user"), default=index - 1)
+            is_full = too_long(row.writer.prompt(chat[: asked + 1], row.tools))
+
+
+def _one_path(row: _Row, chat: Chat, weights: dict[int, float], first_prompt: str | None) -> Path:
+    """A reply as one sequence. Each of its turns stays as the model wrote it."""
+    path: Path = []
+    turns = _trainable(row, chat, weights)
+    so_far, previous = "", 0
+    for index in turns:
+        prompt = first_prompt if first_prompt and not path else row.writer.prompt(chat[:index], row.tools)
+        if prompt.startswith(so_far):
+            context = prompt[len(so_far) :]
+        else:
+            context = row.writer.bridge(chat[:index], previous, row.tools)
+            row.warnings.append(
+                "The chat template rewrites earlier turns, but a reply with several turns must be one "
+                "sequence, so its earlier turns stay as the model would have written them."
+            )
+        reply = _reply(row, chat, index, prompt, is_last=index == turns[-1])
+        path += [Piece(context, path[-1].text if path else ""), Piece(reply, prompt, 1.0)]
+        so_far, previous = prompt + reply, index
+    return path

@@ -1,0 +1,105 @@
+"""Finds, by trying them, which adapters a template needs before it shows every part of a chat."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sapwood.data.rendering import adapters, probes
+from sapwood.data.rendering.adapters import Adapter, Feature
+from sapwood.data.rendering.template import Chat, Template, Tools
+
+Choice = tuple[Adapter, ...]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    adapters: Choice  # in the order in which they run
+
+    @property
+    def preamble(self) -> str:
+        return "".join(adapter.source for adapter in self.adapters)
+
+    def needed(self, chat: Chat, tools: Tools) -> Choice:
+        """The adapters that would change this chat."""
+        if not self.adapters:
+            return ()
+        roles = {message["role"] for message in chat}
+        present: dict[Feature, bool] = {
+            "text": True,
+            "developer": "developer" in roles,
+            "definitions": bool(tools),
+            "calls": any(message.get("tool_calls") for message in chat),
+            "results": "tool" in roles,
+        }
+        changed = {adapter.feature for adapter in self.adapters if present.get(adapter.feature)}
+        if "system" in roles or changed & {"developer", "definitions"}:
+            changed.add("system")
+        return tuple(adapter for adapter in self.adapters if adapter.feature in changed)
+
+
+def find_dialect(template: Template) -> Dialect:
+    """For each feature, the first spelling that the template shows. Where none works, such rows are refused."""
+    found: Choice = ()
+
+    def settle(works: Callable[[Template], bool], choices: Sequence[Choice]) -> None:
+        nonlocal found
+        for choice in ((), *choices):
+            # A later adapter writes what an earlier one may have to respell, so it runs first.
+            if works(template.preceded_by(Dialect(choice + found).preamble)):
+                found = choice + found
+                return
+
+    settle(_shows_text, [(adapters.TEXT_AS_PARTS,)])
+    settle(lambda t: _shows_role(t, [], "system", [probes.ASKS]), [(adapters.SYSTEM_IN_USER_TURN,)])
+    settle(lambda t: _shows_role(t, [], "developer", [probes.ASKS]), [(adapters.DEVELOPER_AS_SYSTEM,)])
+    settle(
+        _shows_calls,
+        [
+            (adapters.ARGUMENTS_AS_JSON,),
+            (adapters.CALLS_WITH_NULL_CONTENT,),
+            (adapters.CALLS_WITH_NULL_CONTENT, adapters.ARGUMENTS_AS_JSON),
+            (adapters.CALLS_WITH_IDS,),
+            (adapters.CALLS_IN_FIELD,),
+            (adapters.CALLS_AS_TEXT,),
+        ],
+    )
+    settle(
+        lambda t: _shows_role(t, [probes.ASKS, probes.CALLS], "tool", []),
+        [(adapters.CALLS_WITH_IDS,), (adapters.RESULTS_AS_ENVIRONMENT,), (adapters.RESULTS_IN_USER_TURN,)],
+    )
+    settle(
+        _shows_definitions,
+        [
+            (adapters.definitions_in_field("functions"),),
+            (adapters.definitions_in_field("tools"),),
+            (adapters.definitions_as_text(explain_calls=adapters.CALLS_AS_TEXT in found),),
+        ],
+    )
+    return Dialect(found)
+
+
+def _shows_text(template: Template) -> bool:
+    text = template.attempt([probes.ASKS, probes.ANSWERS])
+    return probes.QUESTION in text and probes.ANSWER in text
+
+
+def _shows_role(template: Template, before: Chat, role: str, after: Chat) -> bool:
+    """Whether a message of this role is shown, and not passed off as the assistant's."""
+    real, mistaken = (
+        template.attempt([*before, {"role": name, "content": probes.RESULT}, *after], prompt=True)
+        for name in (role, "assistant")
+    )
+    return probes.RESULT in real and real != mistaken
+
+
+def _shows_calls(template: Template) -> bool:
+    text = template.attempt([probes.ASKS, probes.CALLS], [probes.TOOL])
+    # A template that expects a JSON string prints a mapping in Python's syntax, which no parser would take.
+    return probes.ARGUMENT in text and repr(probes.CALL["function"]["arguments"]) not in text
+
+
+def _shows_definitions(template: Template) -> bool:
+    system = {"role": "system", "content": probes.SYSTEM}
+    return all(
+        probes.PURPOSE in template.attempt(chat, [probes.TOOL], prompt=True)
+        for chat in ([probes.ASKS], [system, probes.ASKS])
+    )
