@@ -60,6 +60,8 @@ def reading(path: Path) -> Iterator[None]:
 def detect_format(path: Path) -> str:
     with reading(path), text.open_bytes(path) as file:
         head = file.read(32)
+    if not head:
+        return "json"  # in which an empty file has no rows
     for magic, problem in _UNREADABLE.items():
         if head.startswith(magic):
             raise SapwoodError(f"{path} is {problem}")

@@ -18,6 +18,9 @@ _WRAPPED = re.compile(r'\{\s*"(data|rows|records)"\s*:\s*\[\s*\{')
 _CHAT = re.compile(r'\[\s*\{(?=.*"(role|from)"\s*:)\s*"(role|from|content|value)"\s*:')  # a row, not the rows
 
 
+_COMMENTED = re.compile(r"((//|#|```).*\n\s*+)++\[")
+
+
 class BrokenFile(Exception):
     """A fault after which no later row can be found. Its arguments are the line and the message."""
 
@@ -50,7 +53,9 @@ def read_json(file: TextIO, known: Collection[str]) -> Iterator[Found]:
         return _Stream(file).arrays()
     if _WRAPPED.match(head) and not (first.endswith("}") and head[len(first) :].strip()):
         return _Stream(file).wrapped()
-    indented = head.startswith("{") and first.endswith(("{", "[", ",")) and not head.startswith(f"{first}\n{{")
+    if _COMMENTED.match(head):
+        raise BrokenFile(1, "JSON has no comments or Markdown fences. Remove the lines before the opening [.")
+    indented = first.endswith(("{", "[", ",")) and head.partition("\n")[2][:1] in (" ", "\t", '"')
     return _unwrap(_Stream(file).values(closer="") if indented else _read_lines(file), known)
 
 
@@ -58,7 +63,7 @@ def _read_lines(file: TextIO) -> Iterator[Found]:
     for number, line in lines(file):
         if isinstance(line, RowError):
             yield number, line
-        elif (text := line.strip(_BLANK)) and not text.startswith(("//", "#")):
+        elif (text := line.strip(_BLANK)) and not text.startswith(("//", "#", "```")):
             yield from ((number, value) for value in _parse_line(text))
 
 
@@ -92,6 +97,7 @@ def _explain(error: Exception) -> str:
         "'": "JSON takes double quotes: write the file with json.dumps, not str.",
         "“": "Replace the curly quotes around names and strings with straight ones.",
         "/": "JSON has no comments, so remove this one.",
+        **dict.fromkeys("]}", "Look for a comma before the closing bracket, or a missing value."),
         "": "The row ends early: complete it or remove it.",
     }.get(error.doc[error.pos : error.pos + 1], "Check the quotes, commas and brackets there.")
     return f"this is not valid JSON ({error.msg.removesuffix(' at').lower()}, near {near!r}). {remedy}"

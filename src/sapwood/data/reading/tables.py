@@ -18,6 +18,7 @@ from sapwood.errors import suggest
 _HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
 _OPEN_QUOTE = 'a quoted cell is not closed where it ends. Put it in quotes, and write each " in it as "".'
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 Cells = tuple[int, list[str] | RowError]
 
 
@@ -85,8 +86,9 @@ def _fit(head: list[str], delimiter: str, known: Collection[str]) -> tuple[int, 
 
 def _is_spaced(head: list[str], delimiter: str, known: Collection[str]) -> bool:
     sample = _sample(head, delimiter)
-    later = [cell for cells in sample[_find_header(sample, known) :][:2] for cell in cells[1:2]] if sample else []
-    return bool(later) and all(cell.startswith(" ") for cell in later)
+    rows = sample[_find_header(sample, known) :] if sample else []
+    spaced = [len(cells) > 1 and cells[-1].startswith(" ") for cells in rows]
+    return len(spaced) > 1 and spaced[0] and sum(spaced[1:]) * 2 >= len(spaced[1:])
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -122,11 +124,30 @@ def _rows(records: Iterator[Cells], known: Collection[str], warn: Warn, ragged: 
             raise BrokenFile(header_line, f"the header has the column '{name[:40]}' twice. Rename one of them.")
     if start:
         warn(f"line {header_line} was read as the header, and what stands above it as a title.")
-    for line, cells in chain(head[start + 1 :], records):
+    yield from _watched(_body(chain(head[start + 1 :], records), names, ragged), warn)
+
+
+def _body(records: Iterable[Cells], names: list[str], ragged: bool) -> Iterator[Found]:
+    for line, cells in records:
         if isinstance(cells, RowError):
             yield line, cells
-        elif [cell.lstrip("\ufeff") for cell in cells] != header and cells != ["\x1a"]:  # joined files repeat it
+        # Joined files repeat their header, and DOS tools end a file with 0x1A.
+        elif [cell.replace("\ufeff", "").strip() for cell in cells] not in (names, ["\x1a"]):
             yield line, _row(names, cells, ragged)
+
+
+def _watched(rows: Iterator[Found], warn: Warn) -> Iterator[Found]:
+    """Passes the rows on, and warns of the habits of spreadsheets that would be misread in silence."""
+    line, row, marks = 0, None, set()
+    for line, row in rows:
+        for name, cell in row.items() if isinstance(row, dict) else ():
+            if name.lower() in ("score", "reward") and ("," in cell or re.search(r"\.\d{3}$", cell)):
+                marks.add("," in cell)
+        yield line, row
+    if len(marks) == 2:
+        warn("its scores have both commas and points. Each is read as a decimal mark, so 1.000 is one.")
+    if isinstance(row, dict) and _TOTAL.fullmatch(first := next(filter(None, row.values()), "").strip()):
+        warn(f"line {line} starts with '{first}', and is read as a row. Remove it if it sums up the table.")
 
 
 def _row(names: list[str], cells: list[str], ragged: bool) -> dict[str, str] | RowError:

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import string
+import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -63,6 +64,7 @@ _DISPLACED = {
     "score": ("label",),
     "text": tuple(SPELLINGS),
 }
+_NO_NUMBER = ("", "nan", "na", "n/a", "none", "null")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -241,8 +243,10 @@ def as_label(value: Any, field: str) -> float:
 
 
 def as_number(value: Any, field: str) -> float | None:
-    """None for a null or a blank."""
-    if is_missing(value) or (isinstance(value, str) and not value.strip()):
+    """None for a null, or for what a table holds in place of one."""
+    if isinstance(value, str):
+        value = unicodedata.normalize("NFKC", value).replace("\N{MINUS SIGN}", "-").strip()
+    if is_missing(value) or (isinstance(value, str) and value.lower() in _NO_NUMBER):
         return None
     # A comma is a decimal mark, unless it could as well set off thousands.
     if isinstance(value, str) and re.fullmatch(r"\s*[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))\s*", value):

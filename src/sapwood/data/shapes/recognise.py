@@ -121,7 +121,7 @@ def _prompt_role(fields: Fields, prompt_only: bool) -> str | None:
             return role
     if fields.is_null("prompt") or fields.is_null("question"):
         return None
-    return "input" if "input" in fields else None
+    return "input" if fields.peek("input") not in (None, "") else None
 
 
 def _is_answered(fields: Fields) -> bool:
