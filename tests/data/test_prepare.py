@@ -48,7 +48,7 @@ def test_a_pair_as_each_kind(tiny_model):
 
 
 def test_rows_of_the_wrong_kind_name_methods_that_fit(tiny_model):
-    with pytest.raises(SapwoodError, match=r"needs preference pairs.*use sft"):
+    with pytest.raises(SapwoodError, match=r"needs preference pairs.*use sft.*'question', 'answer'"):
         load(tiny_model, questions(2), "pairs", skip_malformed=True)
 
 
@@ -63,6 +63,12 @@ def test_totals_account_for_every_row(tiny_model, tmp_path, caplog):
     assert counts == "Rows: 3 read = 2 used + 1 dropped; 1 truncated"
     assert tokens.startswith("Tokens: 24 to run, 20 trained, 4 saved by sharing")
     assert f"Dropped 1 of 3 rows. {path}, line 3 (row 3)" in caplog.text
+
+
+def test_plain_text_is_remarked_on_only_beside_a_chat_template(tiny_model, tmp_path):
+    rows, base = [{"prompt": "q", "completion": "a"}], save_model(tmp_path, template=None)
+    runs = (load(tiny_model, rows), load(tiny_model, rows, style="plain"), load(base, rows))
+    assert ["no chat template" in " ".join(run.totals()) for run in runs] == [True, False, False]
 
 
 def test_no_usable_row_is_an_error_unless_allowed(tiny_model, tmp_path):
@@ -257,6 +263,7 @@ def test_a_setting_with_no_effect_is_refused(tiny_model, tmp_path):
         {"train": "a", "columns": {"title": "question"}},
         {"train": "a", "prompt_template": 'Answer as {"a": 1}'},
         {"train": "a", "prompt_template": "no field"},
+        {"train": "a", "prompt_template": {"Q": {"title": None}}},
         {"train": "a", "encoding": "base64"},
     ],
 )

@@ -38,6 +38,7 @@ def record(row, kind=None, **settings):
         {" Messages ": [{"Role": "User", "Content": "q"}, A], "prompt": "q"},
         {"messages": json.dumps([Q, A])},
         {"messages": repr([Q, A])},
+        {"messages": f"[{Q}\n {A}]"},
         {"messages": [user([{"type": "text", "text": "q"}]), assistant("a", tool_calls=None, weight=1)]},
         {"messages": [user([{"type": "text", "value": "q"}], loss_weight=0.0), assistant("a", loss_weight=1.0)]},
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "tools": "[]"},

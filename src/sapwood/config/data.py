@@ -122,11 +122,13 @@ class Reading(Section):
             raise ValueError("prompt (plain text) and question (a chat) are the same part, so give only one")
         return columns
 
-    @field_validator("prompt_template")
+    @field_validator("prompt_template", mode="before")
     @classmethod
-    def _check_template(cls, template: str | None) -> str | None:
-        if template is None:
-            return None
+    def _check_template(cls, template: Any) -> Any:
+        if isinstance(template, dict):
+            raise ValueError("""YAML read it as a mapping; quote it, as in 'data.prompt_template="Q: {title}"'""")
+        if not isinstance(template, str):
+            return template
         try:
             parts = list(string.Formatter().parse(template))
         except ValueError as error:

@@ -1,10 +1,12 @@
 """Fills a source's store, in one process or several, or finds it in the cache."""
 
+import logging
 import multiprocessing
 import os
 import shutil
 import sys
 import tempfile
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -22,7 +24,10 @@ from sapwood.data.store import Chunk, Store, Summary, write_store
 from sapwood.errors import SapwoodError
 from sapwood.runtime.files import atomic, cache_folder, digest
 
+logger = logging.getLogger(__name__)
+
 BATCH = 256
+_QUIET_SECONDS = 15
 _worker_job: Job
 
 
@@ -64,13 +69,24 @@ def _code_key() -> str:
 
 def _key(rows: Rows, job: Job) -> str:
     options = (job.kind, job.max_length, job.reserve, job.truncation, job.skip_malformed)
-    return digest(_code_key(), rows.content_key, job.renderer.fingerprint, repr(job.reading), repr(options))
+    renderer = (job.renderer.fingerprint, job.renderer.has_chat_template)
+    return digest(_code_key(), rows.content_key, repr((renderer, job.reading, options)))
 
 
 def _build(folder: Path, rows: Rows, job: Job, workers: int) -> Store:
     with atomic(folder) as draft:
-        write_store(draft, _chunks(rows, job, workers))
+        write_store(draft, _with_progress(_chunks(rows, job, workers), rows.name))
     return Store(folder)
+
+
+def _with_progress(chunks: Iterator[Chunk], name: str) -> Iterator[Chunk]:
+    done, last_said = 0, time.monotonic()
+    for chunk in chunks:
+        done += len(chunk.index)
+        if time.monotonic() - last_said > _QUIET_SECONDS:
+            logger.info("Rendering %s: %s rows so far", name, f"{done:,}")
+            last_said = time.monotonic()
+        yield chunk
 
 
 def _chunks(rows: Rows, job: Job, workers: int) -> Iterator[Chunk]:

@@ -92,7 +92,7 @@ class Job:
             if fields.peek(role) == "" and fields.name(role) in fields.used and "input" not in fields.used:
                 summary.warnings[f"'{fields.name(role)}' is blank in some rows, and is read as empty text."] = None
         if isinstance(shaped.record.prompt, str):
-            if self.reading.style != "plain":
+            if self.renderer.has_chat_template and self.reading.style != "plain":
                 summary.notes[_PLAIN_PROMPTS if "prompt" in fields else _PLAIN] = None
             if "label" in fields and shaped.kind == "supervised":
                 summary.warnings["Texts with no prompt are all trained, whatever their label."] = None

@@ -21,7 +21,7 @@ from sapwood.data.shapes.convert import mismatch
 from sapwood.data.shapes.fields import Fields, known_columns
 from sapwood.data.shapes.recognise import recognise
 from sapwood.data.table import Examples, Part, RowResult, Table
-from sapwood.data.wording import printable
+from sapwood.data.wording import listed, printable
 from sapwood.errors import SapwoodError
 from sapwood.runtime.files import digest
 
@@ -155,7 +155,8 @@ def _kind_held(rows: Rows) -> Kind | None:
 def _render(rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, max_length: int, reserve: int) -> Part:
     holds = _kind_held(rows)
     if holds and (problem := mismatch(holds, kind)):
-        raise SapwoodError(f"{rows.name}: {problem}")
+        columns = next(row.values for row in rows if row.values)
+        raise SapwoodError(printable(f"{rows.name}: {problem} Its columns are {listed(list(columns))}."))
     source = rows.settings
     reading = Reading(columns=source.columns, prompt_template=source.prompt_template, style=source.style)
     job = Job(

@@ -7,7 +7,7 @@ import numpy as np
 from sapwood.data.records import Kind
 from sapwood.data.store import DROPPED, TRUNCATED
 from sapwood.data.table import Examples, Indices, Part, Table
-from sapwood.data.wording import count
+from sapwood.data.wording import count, listed
 
 _NAMED = 3
 
@@ -39,13 +39,8 @@ def _shape_line(part: Part) -> str:
     line = f"{name}: {'; '.join(shapes) or 'no rows of a known shape'}"
     used = [column for column, is_used in summary.columns.items() if is_used]
     unused = [column for column, is_used in summary.columns.items() if not is_used]
-    line += f", from {_listed(used)}" if used else ""
-    return line + (f" (other columns: {_listed(unused)})" if unused else "")
-
-
-def _listed(columns: list[str]) -> str:
-    more = f" and {len(columns) - 8} more" if len(columns) > 8 else ""
-    return ", ".join(f"'{column[:40]}'" for column in columns[:8]) + more
+    line += f", from {listed(used)}" if used else ""
+    return line + (f" (other columns: {listed(unused)})" if unused else "")
 
 
 def _row_counts(table: Table) -> str:

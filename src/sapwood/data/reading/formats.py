@@ -30,6 +30,8 @@ _UNREADABLE = {
     b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip.",
     b"%PDF-": "a PDF. Save its text as a .txt file.",
 }
+# What gzip, zipfile, openpyxl and pyarrow raise on a file that is not whole.
+_DAMAGE = (OSError, EOFError, ValueError, LookupError, RuntimeError, zlib.error, zipfile.BadZipFile, ParseError)
 _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -49,7 +51,7 @@ def reading(path: Path) -> Iterator[None]:
         raise SapwoodError(
             f"Cannot decode {path}: {first_line(error)}. Save it as UTF-8, or set data.encoding."
         ) from error
-    except (OSError, EOFError, ValueError, KeyError, zlib.error, zipfile.BadZipFile, ParseError) as error:
+    except _DAMAGE as error:
         if cause := getattr(error, "strerror", None):
             raise SapwoodError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from error
         raise SapwoodError(

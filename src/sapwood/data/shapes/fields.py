@@ -213,7 +213,8 @@ def as_structure(value: Any, field: str) -> Any:
         raise RowError(TOO_DEEP) from None
     except ValueError as error:
         try:
-            parsed = ast.literal_eval(value.strip())
+            # NumPy, and so `Dataset.to_csv`, prints a list's items on separate lines with no commas.
+            parsed = ast.literal_eval(value.strip().replace("}\n {", "}, {"))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise RowError(f"'{field}' is a string that is not valid JSON ({error}). Write it as JSON.") from None
     return checked({field: parsed})[field]
