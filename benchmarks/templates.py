@@ -95,6 +95,7 @@ CASES = {
     "reasoning in the content": chat(ASK, INLINE, AGAIN, answers("two")),
     "tools": chat(SYSTEM, ASK, *ROUND, AGAIN, answers("two"), tools=TOOLS),
     "tools, pair": pair([ASK], ROUND, [answers("", calls=["rome"])], TOOLS),
+    "tools, two rounds": chat(ASK, *ROUND[:2], answers("", calls=["rome"]), says("tool", "warm"), ROUND[2], tools=TOOLS),
     "tools, reasoning": chat(ASK, *THOUGHTFUL_ROUND, tools=TOOLS),
     "tools, two calls at once": chat(
         ASK, answers("", calls=["oslo", "rome"]), says("tool", "cold"), says("tool", "warm"), answers("one"),

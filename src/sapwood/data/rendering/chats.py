@@ -16,12 +16,13 @@ from sapwood.data.rendering.endings import Endings
 from sapwood.data.rendering.reasoning import FIELDS, Reasoning, find_reasoning
 from sapwood.data.rendering.template import Chat, Template, Tools, unread_option, variables
 from sapwood.data.rendering.turns import TurnWriter
+from sapwood.data.rendering.windows import write_turns
 
 Path = list[Piece]
 
 _SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking", "reasoning": True}
 _MOST_MODES = 256
-_TURNS_BETWEEN_MEASURES = 16
+_TURNS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -186,27 +187,30 @@ def _trainable(row: _Row, chat: Chat, weights: dict[int, float]) -> list[int]:
     return turns
 
 
-def _reply(row: _Row, chat: Chat, index: int, prompt: str, *, is_last: bool) -> str:
+def _check_shape(row: _Row, chat: Chat, index: int, *, is_last: bool) -> None:
     row.mode.coverage.check(row.writer, chat[: index + 1], row.tools, replies=True, whole=is_last)
-    reply = row.writer.reply(chat[:index], chat[index], row.tools, prompt)
-    check_text(chat[index]["content"], prompt, reply, index + 1)
-    return reply
 
 
 def _each_turn(row: _Row, chat: Chat, weights: dict[int, float], too_long: Callable[[str], bool]) -> Iterator[Path]:
-    turns, is_full = _trainable(row, chat, weights), False
-    for number, index in enumerate(turns, 1):
-        # Rendering every prefix costs the square of a chat's length, so turns past the limit are skipped.
-        # The last is kept, to say how long the chat is.
-        if is_full and index != turns[-1]:
-            continue
-        prompt = row.writer.prompt(chat[:index], row.tools)
-        reply = _reply(row, chat, index, prompt, is_last=index == turns[-1])
-        yield [Piece(prompt), Piece(reply, prompt, weights[index])]
-        if number % _TURNS_BETWEEN_MEASURES == 0 and not is_full:
-            # A later question can make the template drop this round's reasoning, so it is not counted.
-            asked = max((i for i in range(index) if chat[i]["role"] == "user"), default=index - 1)
-            is_full = too_long(row.writer.prompt(chat[: asked + 1], row.tools))
+    turns = _trainable(row, chat, weights)
+    while turns:
+        group, turns = turns[:_TURNS_AT_ONCE], turns[_TURNS_AT_ONCE:]
+        for index in group:
+            _check_shape(row, chat, index, is_last=not turns and index == group[-1])
+        for index, (prompt, reply) in zip(group, write_turns(row.writer, chat, row.tools, group), strict=True):
+            check_text(chat[index]["content"], prompt, reply, index + 1)
+            yield [Piece(prompt), Piece(reply, prompt, weights[index])]
+        # Once past the limit, only the last turn is rendered, to say how long the chat is.
+        if len(turns) > 1 and too_long(prompt) and too_long(_lasting_text(row, chat[: turns[0]])):
+            turns = turns[-1:]
+
+
+def _lasting_text(row: _Row, context: Chat) -> str:
+    """The context without its reasoning, which a template may drop later. No later prompt is shorter."""
+    bare = [{key: value for key, value in message.items() if key not in FIELDS} for message in context]
+    for message in bare:
+        message["content"] = row.mode.reasoning.split(message)[1]
+    return row.writer.template.attempt(bare, row.tools, prompt=True)
 
 
 def _one_path(row: _Row, chat: Chat, weights: dict[int, float], first_prompt: str | None) -> Path:
@@ -224,7 +228,9 @@ def _one_path(row: _Row, chat: Chat, weights: dict[int, float], first_prompt: st
                 "The chat template rewrites earlier turns, but a reply with several turns must be one "
                 "sequence, so its earlier turns stay as the model would have written them."
             )
-        reply = _reply(row, chat, index, prompt, is_last=index == turns[-1])
+        _check_shape(row, chat, index, is_last=index == turns[-1])
+        reply = row.writer.reply(chat[:index], chat[index], row.tools, prompt)
+        check_text(chat[index]["content"], prompt, reply, index + 1)
         path += [Piece(context, path[-1].text if path else ""), Piece(reply, prompt, 1.0)]
         so_far, previous = prompt + reply, index
     return path

@@ -52,9 +52,10 @@ def _answer_ending(template: Template, special: Collection[str], declared: Colle
     if not always:
         token = next((token for token in last if token in declared), last[0])
         return Ending(token, between[0] if between and gap.startswith(between[0]) else None)
-    # A template that ignores add_generation_prompt may go on to open the next turn.
-    opens_next = template.attempt(chat) == template.attempt(chat, prompt=True)
-    token = next((token for token in always if token in declared), always[0 if opens_next else -1])
+    # Some templates go on to open the next turn, with tokens that also follow the end of a question.
+    opening = any_of(special).findall(probes.after(template.attempt(chat), probes.QUESTION, probes.ANSWER))[1:]
+    closing = [always[0], *takewhile(lambda token: token not in opening, always[1:])]
+    token = next((token for token in closing if token in declared), closing[-1])
     return Ending(token, token)
 
 

@@ -187,6 +187,8 @@ class Renderer:
             _checked_length(text)
             return len(self._encoder.encode([Piece(text)])[0]) >= max_length
 
+        if any(not isinstance(reply, type(record.prompt)) for reply in record.replies):
+            raise RowError("its prompt and replies mix text, messages and ids. Write them all in one way.")
         draft, escaper = _Draft(record), Escaper(self._controls)
         if isinstance(record.prompt, list):
             draft.warnings += self._chat_warnings
