@@ -64,8 +64,6 @@ def random_tree(rng, longest=12):
     paths = [random_ids(rng, 2, 2 * longest)]
     for _ in range(rng.integers(0, 4)):
         parent = paths[rng.integers(len(paths))]
-        paths.append(
-            np.concatenate([parent[: rng.integers(2, len(parent) + 1)], random_ids(rng, 0, longest)])
-        )
+        paths.append(np.concatenate([parent[: rng.integers(2, len(parent) + 1)], random_ids(rng, 0, longest)]))
     masks = [np.r_[False, rng.random(len(path) - 2) < 0.6, True] for path in paths]
     return Tree(tuple(map(Branch.of, paths, masks)))

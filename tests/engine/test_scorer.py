@@ -65,9 +65,7 @@ def test_chunked_attention_goes_by_depth():
 def test_changing_one_tree_does_not_move_its_neighbour(name):
     scorer = Scorer(make_runner(family(name)), 999)
     neighbour = Tree((Branch.reply([50, 51], range(60, 70)),))
-    before, after = (
-        scorer.table([Tree((Branch.reply([9, 10], [11, 12, last]),)), neighbour])[1] for last in (13, 99)
-    )
+    before, after = (scorer.table([Tree((Branch.reply([9, 10], [11, 12, last]),)), neighbour])[1] for last in (13, 99))
     assert torch.equal(before, after)
 
 
@@ -88,9 +86,7 @@ def test_temperature_entropy_and_exact_kl(chunk_size):
     branches, twin = plain.branches_of(trees), make_model()
     own = plain.distributions(twin, branches, 0.6)
     other = plain.distributions(make_model(seed=1), branches, 0.6)
-    pairs = [
-        [torch.distributions.Categorical(logits=x) for x in pair] for pair in zip(own, other, strict=True)
-    ]
+    pairs = [[torch.distributions.Categorical(logits=x) for x in pair] for pair in zip(own, other, strict=True)]
     entropy = sum(p.entropy().sum() for p, _ in pairs)
     kl = sum(torch.distributions.kl_divergence(p, q).sum() for p, q in pairs)
     (entropy + 2 * kl).backward()
@@ -115,9 +111,7 @@ def test_the_head_sees_each_trained_position_once_and_in_chunks():
 
 def test_a_large_group_needs_no_square_mask(monkeypatch):
     scorer, sizes, bias = Scorer(make_runner(make_model()), 9999), [], attention._bias
-    monkeypatch.setattr(
-        attention, "_bias", lambda seen, dtype: sizes.append(seen.numel()) or bias(seen, dtype)
-    )
+    monkeypatch.setattr(attention, "_bias", lambda seen, dtype: sizes.append(seen.numel()) or bias(seen, dtype))
     tree = Tree(tuple(Branch.reply([3] * 50, [first] * 20) for first in range(4, 204)))
     (scores,) = scorer([tree])
     assert scores.size == 50 + 200 * 20

@@ -12,15 +12,11 @@ import sapwood
 if TYPE_CHECKING:
     from sapwood.config.root import Config
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[FILE.yaml] [KEY=VALUE]...", help="A settings file, then overrides read as YAML."
-    ),
+    typer.Argument(metavar="[FILE.yaml] [KEY=VALUE]...", help="A settings file, then overrides read as YAML."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines, one for each input row.")]
 

@@ -52,24 +52,14 @@ def explain(error: ValidationError, keys: list[str], method: str) -> str:
 def _unknown(key: str, keys: list[str], method: str) -> str:
     section, _, leaf = key.rpartition(".")
     siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
-    if section == "method" and (
-        users := [name for name, kind in METHODS.items() if leaf in kind.model_fields]
-    ):
+    if section == "method" and (users := [name for name, kind in METHODS.items() if leaf in kind.model_fields]):
         return (
             f"The method {method} would ignore {key}, which is for {', '.join(users)}. "
             f"Remove it. The keys of {method} are: {', '.join(siblings)}."
         )
     leaves = {known.rpartition(".")[2]: known for known in keys} | siblings
-    leaves |= {
-        foreign: ours for foreign, ours in FOREIGN_NAMES.items() if ours in keys and foreign not in leaves
-    }
-    nearest = (
-        [leaf]
-        if leaf in leaves
-        else get_close_matches(leaf, siblings, 1) or get_close_matches(leaf, leaves, 1)
-    )
+    leaves |= {foreign: ours for foreign, ours in FOREIGN_NAMES.items() if ours in keys and foreign not in leaves}
+    nearest = [leaf] if leaf in leaves else get_close_matches(leaf, siblings, 1) or get_close_matches(leaf, leaves, 1)
     if nearest:
         return f"There is no setting {key}. Did you mean {leaves[nearest[0]]}?"
-    return f"There is no setting {key}. " + (
-        f"Choose from: {', '.join(siblings)}." if siblings else "Remove it."
-    )
+    return f"There is no setting {key}. " + (f"Choose from: {', '.join(siblings)}." if siblings else "Remove it.")

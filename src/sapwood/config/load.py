@@ -11,7 +11,7 @@ from sapwood.config.root import Config
 from sapwood.config.section import Section
 from sapwood.errors import SapwoodError
 
-SHORT_FORMS = {"method": "name", "model": "name", "data": "train"}
+SHORT_FORMS = {"method": "name", "model": "name", "data": "train", "reward": "name"}
 
 
 class Loader(yaml.SafeLoader):
@@ -22,9 +22,7 @@ class Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -85,10 +83,15 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, An
 
 
 def _expand(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: {SHORT_FORMS[key]: value} if key in SHORT_FORMS and not isinstance(value, dict | None) else value
-        for key, value in settings.items()
-    }
+    expanded = dict(settings)
+    if isinstance(rewards := expanded.get("reward"), list | tuple) and len(rewards) == 1:
+        expanded["reward"] = rewards[0]  # as a run saves it, where `reward.timeout=5` should still reach it
+    for key, field in SHORT_FORMS.items():
+        value = expanded.get(key)
+        several_rewards = key == "reward" and isinstance(value, list | tuple)
+        if not (isinstance(value, dict | Section | None) or several_rewards):
+            expanded[key] = {field: value}
+    return expanded
 
 
 def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

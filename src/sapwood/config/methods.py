@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from sapwood.config.model import Location
 from sapwood.config.section import Section
@@ -87,6 +87,106 @@ class KTOSettings(ReferenceSettings):
     """The weight of bad replies."""
 
 
+class RewardModelSettings(MethodSettings):
+    learning_rate = 1e-5
+
+    label_smoothing: Smoothing = 0.0
+    """The share of preferences taken to be the wrong way round."""
+
+
+class PolicyGradientSettings(MethodSettings):
+    kind = "prompts"
+    learning_rate = 1.5e-5  # at a hidden size of 512 or less
+
+    updates: PositiveInt = 1
+    """Optimiser steps on each batch of replies. They make one line of metrics, and count as one step."""
+    entropy_bonus: NonNegativeFloat = 0.0
+    """The weight with which the entropy is subtracted from the loss."""
+    mask_truncated: bool = False
+    """Leave out the replies that reach `rollout.max_new_tokens` without stopping."""
+    average: Literal["tokens", "replies", "constant"] = "tokens"
+    """What the loss is a mean over. `replies` first averages within each; `constant` is Dr. GRPO's."""
+    kl_coefficient: NonNegativeFloat = 0.0
+    """The weight of the KL to the starting policy."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Whether the KL is added to the loss or taken off each token's reward."""
+    kl_kind: Literal["k1", "abs", "k2", "k3", "weighted", "full"] | None = None
+    """The estimator: by default `k3` in the loss and `k1` in the reward. `full` is exact."""
+    kl_target: PositiveFloat | None = None
+    """A mean KL per token for the coefficient to adapt towards. By default the coefficient is fixed."""
+    kl_horizon: PositiveInt = 10_000
+    """The number of replies over which an adaptive coefficient can move by a fifth."""
+    kl_every: PositiveInt | None = 10
+    """Steps between measurements of the KL when its coefficient is 0. Null keeps no copy of the start."""
+
+    def default_learning_rate(self, width: int) -> float:
+        # An Adam step moves a layer's output in proportion to its width.
+        return float(f"{self.learning_rate * min(1.0, 512 / width):.2g}")
+
+    @model_validator(mode="after")
+    def _kl_settings_take_effect(self) -> Self:
+        if not self.kl_coefficient:
+            self.refuse_changed("kl_in", "kl_target", because="kl_coefficient is 0")
+        else:
+            self.refuse_changed("kl_every", because="a KL with a coefficient is measured at every step")
+        if not (self.kl_coefficient or self.kl_every):
+            self.refuse_changed("kl_kind", because="no KL is measured")
+        if self.kl_target is None:
+            self.refuse_changed("kl_horizon", because="kl_target is not set")
+        return self
+
+
+class ClippedSettings(PolicyGradientSettings):
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """How far below 1 the probability ratio may fall. Clipping acts from a batch's second update on."""
+    clip_high: NonNegativeFloat = 0.2
+    """How far above 1 the ratio may rise. DAPO takes 0.28."""
+    ratio: Literal["token", "sequence"] = "token"
+    """`sequence` is GSPO: every token of a reply takes the geometric mean of the reply's ratios."""
+
+
+class GroupSettings(PolicyGradientSettings):
+    """For the methods that compare the replies to one prompt with each other."""
+
+    resample: NonNegativeInt = 0
+    """How many more times a prompt is sampled while its replies all score the same."""
+
+
+class RLOOSettings(ClippedSettings, GroupSettings):
+    pass
+
+
+class GRPOSettings(ClippedSettings, GroupSettings):
+    std: Literal["sample", "population", "none"] = "sample"
+    """The standard deviation that divides a group's advantages. Dr. GRPO takes `none`."""
+
+
+class PairwiseOPMDSettings(GroupSettings):
+    tau: PositiveFloat = 1.0
+    """The strength of the pull towards the policy that gave the replies."""
+
+
+class OPMDSettings(PairwiseOPMDSettings):
+    baseline: Literal["mean", "logavgexp"] = "mean"
+    """What is subtracted from each score: its group's mean, or τ·log of the group's mean of exp(score/τ)."""
+
+
+class DiscountedSettings(ClippedSettings):
+    gamma: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The discount on later tokens' rewards."""
+
+
+class PPOSettings(DiscountedSettings):
+    lam: Annotated[float, Field(ge=0, le=1)] = 0.95
+    """GAE's λ. At 1 the advantages rest on the rewards alone, and at 0 on the critic's next value."""
+    critic: Location | None = None
+    """The language model or reward model that the critic starts from. By default it is `model`."""
+    critic_learning_rate: PositiveFloat | None = None
+    """The critic's peak rate. By default it is the policy's."""
+    value_clip: PositiveFloat = 0.2
+    """How far a value may move from the one that the advantages used."""
+
+
 METHODS: dict[str, type[MethodSettings]] = {
     "sft": SFTSettings,
     "dpo": DPOSettings,
@@ -96,4 +196,12 @@ METHODS: dict[str, type[MethodSettings]] = {
     "ipo": IPOSettings,
     "orpo": ORPOSettings,
     "kto": KTOSettings,
+    "reward": RewardModelSettings,
+    "grpo": GRPOSettings,
+    "rloo": RLOOSettings,
+    "ppo": PPOSettings,
+    "reinforce_pp": DiscountedSettings,
+    "remax": ClippedSettings,
+    "opmd": OPMDSettings,
+    "pairwise_opmd": PairwiseOPMDSettings,
 }

@@ -7,8 +7,10 @@ from pydantic import Field, SerializeAsAny, ValidationError, field_validator, mo
 
 from sapwood.config.data import DataSettings
 from sapwood.config.explain import explain
-from sapwood.config.methods import METHODS, MethodSettings
+from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, PairwiseOPMDSettings
 from sapwood.config.model import Location, ModelSettings
+from sapwood.config.rewards import RewardList
+from sapwood.config.rollout import RolloutSettings
 from sapwood.config.section import Section
 from sapwood.config.train import TrainSettings
 from sapwood.errors import SapwoodError, suggest
@@ -23,6 +25,9 @@ class Config(Section):
     model: ModelSettings
     data: DataSettings
     train: TrainSettings = TrainSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    reward: RewardList = ()
+    """What scores a sampled reply: one reward, or a list of them to sum with their weights."""
     output: Location | None = None
     """The run's folder. By default it is under `runs/`, named after the method, the model and the data."""
     format_version: int = FORMAT_VERSION
@@ -46,11 +51,13 @@ class Config(Section):
     @property
     def kind(self) -> Literal["supervised", "pairs", "labelled", "prompts", "scored"] | None:
         """What the method trains on."""
+        if isinstance(self.method, PairwiseOPMDSettings) and not self.reward:
+            return "scored"
         return self.method.kind if self.method else None
 
     def record(self) -> dict[str, Any]:
         """Every setting that the method reads, as config.yaml holds it."""
-        settings = self.model_dump(mode="json")
+        settings = self.model_dump(mode="json", exclude=None if self.kind == "prompts" else {"rollout", "reward"})
         for key in ("train", "eval"):
             if sources := settings["data"][key]:
                 settings["data"][key] = [{k: v for k, v in each.items() if v is not None} for each in sources]
@@ -78,8 +85,21 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if self.method and self.method.name == "kto" and self.train.batch_size == 1:
-            raise ValueError(
-                "kto estimates its KL from the other rows of a step. Set train.batch_size to 2 or more"
-            )
+        method, rollout = self.method, self.rollout
+        if method is None:
+            return self
+        if method.name == "kto" and self.train.batch_size == 1:
+            raise ValueError("kto estimates its KL from the other rows of a step. Set train.batch_size to 2 or more")
+        if self.kind == "prompts":
+            if isinstance(method, GroupSettings) and rollout.group_size == 1:
+                raise ValueError(f"{method.name} compares replies with each other. Set rollout.group_size to 2 or more")
+            if rollout.temperature == 0:
+                raise ValueError(f"{method.name} learns from replies that vary. Set rollout.temperature above 0")
+            return self
+        because = "with no reward it trains on logged replies" if self.kind == "scored" else "it samples nothing"
+        ignored = [f"rollout.{key}" for key in sorted(rollout.model_fields_set)] + ["reward"] * bool(self.reward)
+        if ignored:
+            raise ValueError(f"The method {method.name} would ignore {ignored[0]}, because {because}. Remove it")
+        if self.kind == "scored":
+            method.refuse_changed("resample", "mask_truncated", because="logged replies are not sampled")
         return self

@@ -30,3 +30,9 @@ class Section(BaseModel):
         if isinstance(value, bool) and type(result) in (int, float):
             raise ValueError("it needs a number, not true or false")
         return result
+
+    def refuse_changed(self, *names: str, because: str) -> None:
+        """Refuses settings that would have no effect. Their defaults pass, since saved settings list every key."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
+                raise ValueError(f"{name} would have no effect, because {because}. Remove it")

@@ -89,9 +89,7 @@ class PackAttention:
             length = len(stretch) if causal else LONG_BLOCK
             for offset in range(0, len(stretch), length):
                 queries = stretch[offset : offset + length]
-                keys = np.concatenate(
-                    [self.pack.ancestors(queries.start), np.arange(queries.start, queries.stop)]
-                )
+                keys = np.concatenate([self.pack.ancestors(queries.start), np.arange(queries.start, queries.stop)])
                 if window is not None:
                     shallowest = self.pack.depths[queries.start : queries.stop].min()
                     keys = keys[self.pack.depths[keys] > shallowest - window.size]

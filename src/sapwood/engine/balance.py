@@ -30,8 +30,6 @@ def balancing_loss(states: States, top_k: int) -> Tensor:
     """
     assert states.router_logits, "the caller has checked that the model reports its routers"
     real = torch.from_numpy(np.unique(np.concatenate(states.paths))).to(states.values.device)
-    probabilities = (
-        torch.cat([logits.flatten(0, -2)[real] for logits in states.router_logits]).float().softmax(-1)
-    )
+    probabilities = torch.cat([logits.flatten(0, -2)[real] for logits in states.router_logits]).float().softmax(-1)
     chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(top_k).indices, 1.0)
     return probabilities.shape[-1] * (chosen.mean(0) * probabilities.mean(0)).sum()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,23 +23,19 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 8e-2}
 def make_runner(model: PreTrainedModel, *, packing: bool = True) -> Runner:
     """The fastest way to run `model` that gives the model's own results."""
     probe = _probe(model)
-    own = Runner(model, packed=False, separate_head=not model.can_generate())
+    original = model.config._attn_implementation
+    own = Runner(model, packed=False, separate_head=not model.can_generate(), own_implementation=original)
     with torch.no_grad():
         expected = _outputs(own, probe)
     if not expected.isfinite().all():
-        raise SapwoodError(
-            f"The model {model.name_or_path} gives NaN or infinite outputs. Check its weights."
-        )
-    runner = Runner(model, packed=False, separate_head=True)
+        raise SapwoodError(f"The model {model.name_or_path} gives NaN or infinite outputs. Check its weights.")
+    runner = replace(own, separate_head=True)
     if reason := _fault(lambda: _compare(runner, probe, expected)):
-        logger.warning(
-            "Using the model's own full logits, which needs more memory: its head is unusual (%s).", reason
-        )
+        logger.warning("Using the model's own full logits, which needs more memory: its head is unusual (%s).", reason)
         runner = own
     if not packing:
         return runner
-    original = model.config._attn_implementation
-    packed = Runner(model, packed=True, separate_head=runner.separate_head)
+    packed = replace(runner, packed=True)
     if reason := _fault(lambda: _try_packs(packed, probe, expected)):
         logger.warning("Taking the plain, slower path, because this model cannot run on packs: %s.", reason)
         model.set_attn_implementation(original)
@@ -111,6 +108,4 @@ def _check_isolation(runner: Runner, probe: list[Branch]) -> None:
     (gradient,) = torch.autograd.grad((values * direction).sum(), inputs[0])
     outside = np.setdiff1d(np.arange(len(states.values)), last)
     if gradient[0, outside].any():
-        raise Unsupported(
-            "a recurrent, convolutional or linear-attention layer carries one example into the next"
-        )
+        raise Unsupported("a recurrent, convolutional or linear-attention layer carries one example into the next")

@@ -1,6 +1,7 @@
 """Runs branches through a model: as one pack where the model allows it, and as padded rows where not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 
 from sapwood.engine.attention import PackAttention
 from sapwood.engine.head import Head
-from sapwood.engine.seam import Unsupported, run_backbone
+from sapwood.engine.seam import IMPLEMENTATION, Attention, Unsupported
 from sapwood.trees.pack import Indices, Pack
 from sapwood.trees.tree import Branch
 
@@ -32,10 +33,12 @@ class Runner:
     model: PreTrainedModel
     packed: bool
     separate_head: bool  # when false, the states are the model's own logits
+    own_implementation: str  # of attention
 
     @property
-    def backbone(self) -> nn.Module:
-        return self.model.get_decoder()
+    def module(self) -> nn.Module:
+        """What gives the states."""
+        return self.model.get_decoder() if self.separate_head else self.model
 
     @property
     def head(self) -> Head:
@@ -44,8 +47,7 @@ class Runner:
     @property
     def regime_boundary(self) -> int | None:
         """The length past which the position encoding changes for the whole forward pass, as longrope's does."""
-        config = self.model.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
+        rope = getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
         for parameters in (rope, *(nested for nested in rope.values() if isinstance(nested, dict))):
             if parameters.get("rope_type") == "longrope" or "long_mscale" in parameters:
                 return parameters["original_max_position_embeddings"]
@@ -60,26 +62,44 @@ class Runner:
     def states_of(self, output: Any) -> Tensor:
         return output.last_hidden_state if self.separate_head else output.logits
 
-    def _run_packed(
-        self, branches: Sequence[Branch], options: dict[str, bool]
-    ) -> tuple[Any, Sequence[Indices]]:
+    def run_row(self, ids: Tensor, depths: Tensor, attention: Attention, **options: Any) -> Any:
+        """Runs `ids` [tokens] as one row, in which `attention` decides what each token sees."""
+        return self.module(
+            input_ids=ids[None],
+            position_ids=depths[None],
+            # Without a mask, transformers would guess at sequence boundaries from the position ids.
+            attention_mask=torch.ones_like(ids, dtype=torch.bool)[None],
+            use_cache=False,
+            sapwood_attention=attention,
+            **options,
+        )
+
+    @contextmanager
+    def own_attention(self) -> Iterator[None]:
+        """Within the block, the model runs as it was loaded."""
+        if not self.packed:
+            yield
+            return
+        self.model.set_attn_implementation(self.own_implementation)
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation(IMPLEMENTATION)
+
+    def _run_packed(self, branches: Sequence[Branch], options: dict[str, bool]) -> tuple[Any, Sequence[Indices]]:
         pack = Pack.of(branches)
         attention = PackAttention(pack, self.model.device)
-        ids = torch.from_numpy(pack.ids).to(self.model.device)
-        module = self.backbone if self.separate_head else self.model
-        output = run_backbone(module, ids, attention.depths, attention, **options)
+        output = self.run_row(torch.from_numpy(pack.ids).to(self.model.device), attention.depths, attention, **options)
         if not attention.used:
             raise Unsupported("it does not use transformers' attention interface")
         return output, pack.paths
 
-    def _run_padded(
-        self, branches: Sequence[Branch], options: dict[str, bool]
-    ) -> tuple[Any, Sequence[Indices]]:
+    def _run_padded(self, branches: Sequence[Branch], options: dict[str, bool]) -> tuple[Any, Sequence[Indices]]:
         lengths = np.array([len(branch) for branch in branches])
         real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(real.shape, dtype=np.int64)
         ids[real] = np.concatenate([branch.ids for branch in branches])
-        output = (self.backbone if self.separate_head else self.model)(
+        output = self.module(
             input_ids=torch.from_numpy(ids).to(self.model.device),
             attention_mask=torch.from_numpy(real).to(self.model.device, torch.long),
             use_cache=False,

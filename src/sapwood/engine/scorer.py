@@ -32,7 +32,9 @@ class Scores:
 
     rows: Tensor  # [branches], each branch's index among all those of the step
     mask: Tensor
-    tokens: dict[str, Tensor]  # `logp`, and `entropy` and `kl` on request; from a classifier, `value`
+    # `logp`, and on request `entropy` and `kl`. A classifier gives its output before each token as `value`,
+    # and after it as `score`.
+    tokens: dict[str, Tensor]
     size: int  # the number of tokens that ran
     balance: Tensor | None = None
 
@@ -43,6 +45,10 @@ class Scores:
     def select(self, targets: Tensor) -> Tensor:
         """This pack's part of a tensor over the whole step: [branches] or [branches, trained tokens]."""
         return targets[self.rows] if targets.ndim == 1 else targets[self.rows, : self.mask.shape[1]]
+
+    def store(self, table: Tensor, values: Tensor) -> None:
+        """Writes `values` into this pack's part of a token tensor over the whole step."""
+        table[self.rows, : self.mask.shape[1]] = values
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Scorer:
     def device(self) -> torch.device:
         return self.runner.model.device
 
-    def __call__(self, trees: Sequence[Tree], ask: Ask = Ask()) -> Iterator[Scores]:  # noqa: B008
+    def __call__(self, trees: Sequence[Tree], ask: Ask = Ask()) -> Iterator[Scores]:
         """Scores `trees` a pack at a time. A tree's branches stay together and in order."""
         offsets = [0, *accumulate(len(tree.branches) for tree in trees)]
         for group in self._groups(trees):
@@ -63,12 +69,12 @@ class Scorer:
             yield self._score([branch for index in group for branch in trees[index].branches], rows, ask)
 
     @torch.no_grad()
-    def table(self, trees: Sequence[Tree], name: str = "logp", ask: Ask = Ask()) -> Tensor:  # noqa: B008
+    def table(self, trees: Sequence[Tree], name: str = "logp", ask: Ask = Ask()) -> Tensor:
         """One of `Scores.tokens` for every branch of `trees`, with no gradient: [branches, trained tokens]."""
         counts = [branch.trained_count for tree in trees for branch in tree.branches]
         table = torch.zeros(len(counts), max(counts, default=0), device=self.device)
         for scores in self(trees, ask):
-            table[scores.rows, : scores.mask.shape[1]] = scores.tokens[name]
+            scores.store(table, scores.tokens[name])
         return table
 
     def sums(self, trees: Sequence[Tree]) -> list[list[float]]:
@@ -118,19 +124,20 @@ class Scorer:
         if self.runner.model.can_generate():
             flat = self._read_logits(states, branches, ask)
         else:
-            flat = {"value": self.runner.model.score(states.values[_sources(states, branches)]).float()[:, 0]}
-        tokens = {
-            name: values.new_zeros(mask.shape).masked_scatter(mask, values) for name, values in flat.items()
-        }
+            flat = self._read_values(states, branches)
+        tokens = {name: values.new_zeros(mask.shape).masked_scatter(mask, values) for name, values in flat.items()}
         top_k = experts_per_token(self.runner.model)
         balance = balancing_loss(states, top_k) if ask.balance and top_k else None
         return Scores(torch.tensor(rows, device=self.device), mask, tokens, len(states.values), balance)
 
+    def _read_values(self, states: States, branches: list[Branch]) -> dict[str, Tensor]:
+        values = self.runner.model.score(states.values).float()[:, 0]
+        own = np.concatenate([path[branch.trained] for path, branch in zip(states.paths, branches, strict=True)])
+        return {"value": values[_sources(states, branches)], "score": values[own]}
+
     def _read_logits(self, states: States, branches: list[Branch], ask: Ask) -> dict[str, Tensor]:
         # A position that several branches share is projected once.
-        positions, firsts, sources = np.unique(
-            _sources(states, branches), return_index=True, return_inverse=True
-        )
+        positions, firsts, sources = np.unique(_sources(states, branches), return_index=True, return_inverse=True)
         statistics: dict[str, head.Statistic] = {"entropy": head.entropy} if ask.entropy else {}
         if ask.kl_to is not None:
             with torch.no_grad():

@@ -57,21 +57,6 @@ class Attention(Protocol):
         """Every tensor, the result too, is [tokens, heads, head size]; keys and values may have fewer heads."""
 
 
-def run_backbone(
-    backbone: nn.Module, ids: Tensor, depths: Tensor, attention: Attention, **options: Any
-) -> Any:
-    """Runs one row of tokens [tokens] through a backbone that is set to `IMPLEMENTATION`."""
-    return backbone(
-        input_ids=ids[None],
-        position_ids=depths[None],
-        # Without a mask, transformers would guess at sequence boundaries from the position ids.
-        attention_mask=torch.ones_like(ids, dtype=torch.bool)[None],
-        use_cache=False,
-        sapwood_attention=attention,
-        **options,
-    )
-
-
 @dataclass(frozen=True)
 class _Mask:
     """Stands in for a mask tensor on its way from the model to its layers."""

@@ -4,11 +4,16 @@ from collections.abc import Callable
 
 from sapwood.methods.base import Context, Method
 from sapwood.methods.kto import KTO
+from sapwood.methods.policy.estimators import ESTIMATORS
+from sapwood.methods.policy.gradient import PolicyGradient
 from sapwood.methods.preference import LOSSES, Preference
+from sapwood.methods.reward_model import RewardModel
 from sapwood.methods.supervised import Supervised
 
 BUILDERS: dict[str, Callable[[Context], Method]] = {
     "sft": Supervised,
     **dict.fromkeys(LOSSES, Preference),
     "kto": KTO,
+    "reward": RewardModel,
+    **dict.fromkeys(ESTIMATORS, PolicyGradient),
 }

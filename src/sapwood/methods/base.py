@@ -11,10 +11,14 @@ from transformers import PreTrainedModel
 from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
 from sapwood.data.records import Example
+from sapwood.engine.balance import check_routers
 from sapwood.engine.check import make_runner
 from sapwood.engine.scorer import Ask, Scorer, Scores
+from sapwood.errors import SapwoodError
 from sapwood.models.load import load_language_model
+from sapwood.models.recompute import recompute_layers
 from sapwood.runtime.device import Placement
+from sapwood.runtime.hub import load_tokenizer
 from sapwood.trees.tree import Tree
 
 
@@ -53,7 +57,7 @@ class Trainee:
 
     scorer: Scorer
     load: Callable[[Placement], PreTrainedModel]  # loads it afresh, for its float32 master weights
-    rate_factor: float = 1.0  # its learning rate over the run's
+    learning_rate: float | None = None  # its peak rate, where that is not the run's
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,15 @@ class Context:
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         train = self.config.train
-        return Scorer(
-            make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens
-        )
+        return Scorer(make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens)
+
+    def check_vocabulary(self, name: str, key: str) -> None:
+        """A second model reads the policy's token ids, so they must mean the same to it."""
+        if load_tokenizer(name).get_vocab() != self.data.renderer.tokenizer.get_vocab():
+            raise SapwoodError(
+                f"{key} {name} has another vocabulary than {self.config.model.name}, so it would read different "
+                "text. Name a model with the same tokenizer."
+            )
 
     def trainee(
         self, load: Callable[[str, Placement], PreTrainedModel] = load_language_model, name: str | None = None
@@ -78,7 +88,12 @@ class Context:
         def at(placement: Placement) -> PreTrainedModel:
             return load(name or self.config.model.name, placement)
 
-        return Trainee(self.scorer(at(self.placement)), at)
+        scorer = self.scorer(at(self.placement))
+        if self.config.method and self.config.method.balancing_weight:
+            check_routers(scorer.runner)
+        if self.config.train.activation_checkpointing:
+            recompute_layers(scorer.runner.model)
+        return Trainee(scorer, at)
 
 
 class Method(ABC):

@@ -49,9 +49,7 @@ class KTO(Method):
             # The difference of the two sides' means. A side that the step lacks counts as zero.
             margin = signed / torch.where(good, good_count, bad_count) * len(labels)
             return {
-                "loss": Term(
-                    functional.kto_loss(logp, reference, good, kl, **options), len(labels), weight=1.0
-                ),
+                "loss": Term(functional.kto_loss(logp, reference, good, kl, **options), len(labels), weight=1.0),
                 "reward_accuracy": Term((signed.sign() + 1) / 2, len(labels)),
                 "reward_margin": Term(margin, len(labels)),
                 "reward_chosen": Term(reward * good, good_count),

@@ -35,9 +35,7 @@ Loss = Callable[[Pairs, Pairs, Any], tuple[Tensor, Pairs]]
 
 
 def dpo(sums: Pairs, means: Pairs, settings: DPOSettings) -> tuple[Tensor, Pairs]:
-    return functional.dpo_loss(
-        **vars(sums), beta=settings.beta, label_smoothing=settings.label_smoothing
-    ), sums
+    return functional.dpo_loss(**vars(sums), beta=settings.beta, label_smoothing=settings.label_smoothing), sums
 
 
 def dpo_norm(sums: Pairs, means: Pairs, settings: DPOSettings) -> tuple[Tensor, Pairs]:

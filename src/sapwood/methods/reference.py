@@ -9,11 +9,9 @@ from torch import Tensor
 
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scorer
-from sapwood.errors import SapwoodError
 from sapwood.methods.base import Context, Trainee
 from sapwood.models.load import fingerprint, load_language_model
 from sapwood.runtime.files import digest
-from sapwood.runtime.hub import load_tokenizer
 from sapwood.runtime.score_cache import ScoreCache
 from sapwood.trees.tree import Tree
 
@@ -36,11 +34,7 @@ def policy_and_reference(context: Context, name: str | None, needs: Needs) -> tu
     if name is None:
         policy = context.trainee()
         return policy, _score(context, policy.scorer, needs)
-    if load_tokenizer(name).get_vocab() != context.data.renderer.tokenizer.get_vocab():
-        raise SapwoodError(
-            f"method.reference {name} has another vocabulary than {context.config.model.name}, "
-            "so it would score different text. Name a reference with the same tokenizer."
-        )
+    context.check_vocabulary(name, "method.reference")
     reference = _score(context, context.scorer(load_language_model(name, context.placement)), needs)
     gc.collect()  # the reference leaves memory before the policy comes in
     return context.trainee(), reference

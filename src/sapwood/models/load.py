@@ -35,6 +35,8 @@ def load_classifier(name: str, placement: Placement) -> PreTrainedModel:
     if trained and (outputs := load_config(name).num_labels) != 1:
         raise SapwoodError(f"The classifier {name} has {outputs} outputs. Name one with a single score.")
     model, missing = _load(AutoModelForSequenceClassification, name, placement, num_labels=1)
+    if not isinstance(getattr(model, "score", None), torch.nn.Linear):
+        raise SapwoodError(f"The model {name} does not score a text from its last token. Name a decoder model.")
     if not trained:
         for key in missing & {"score.weight", "score.bias"}:
             torch.nn.init.zeros_(model.get_parameter(key))
@@ -56,9 +58,7 @@ def _load(auto: type, name: str, placement: Placement, **options: object) -> tup
             locate(name), dtype=placement.dtype, trust_remote_code=False, output_loading_info=True, **options
         )
     if getattr(model, "is_quantized", False):
-        raise SapwoodError(
-            f"The model {name} is quantised, so it cannot be trained. Name its full-precision form."
-        )
+        raise SapwoodError(f"The model {name} is quantised, so it cannot be trained. Name its full-precision form.")
     return model.to(placement.device).eval(), set(report["missing_keys"])
 
 

@@ -59,9 +59,7 @@ class Terminal(Listener):
             table = Table("Held-out", "Before", "After", box=None)
             for key in held_out[0]:
                 if key != "step":
-                    table.add_row(
-                        key.removeprefix("eval_"), *(_number(held_out[i].get(key)) for i in (0, -1))
-                    )
+                    table.add_row(key.removeprefix("eval_"), *(_number(held_out[i].get(key)) for i in (0, -1)))
             self._console.print(table)
         else:
             self.note(f"Last step: {self._latest}")
@@ -95,9 +93,7 @@ def terminal() -> Iterator[Terminal]:
         MofNCompleteColumn(),
         TextColumn("{task.fields[status]}"),
     )
-    bars = Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    )
+    bars = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
     logger, handler = logging.getLogger("sapwood"), _Warnings(console)
     verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()

@@ -16,9 +16,7 @@ from sapwood.errors import SapwoodError
 
 def cache_folder(kind: str) -> Path:
     """The folder for one kind of cache entry, created if need be."""
-    folder = (
-        Path(os.environ.get("SAPWOOD_CACHE") or platformdirs.user_cache_dir("sapwood")).expanduser() / kind
-    )
+    folder = Path(os.environ.get("SAPWOOD_CACHE") or platformdirs.user_cache_dir("sapwood")).expanduser() / kind
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

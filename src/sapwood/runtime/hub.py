@@ -52,9 +52,7 @@ def loading(part: str, name: str) -> Iterator[None]:
                 ) from error
             cause = cause.__cause__ or cause.__context__
         remedy = "Check the folder's files" if Path(name).exists() else "Check the name and the connection"
-        raise SapwoodError(
-            f"Cannot load the {part} of the model {name}: {first_line(error)}. {remedy}."
-        ) from error
+        raise SapwoodError(f"Cannot load the {part} of the model {name}: {first_line(error)}. {remedy}.") from error
 
 
 def load_config(name: str) -> PreTrainedConfig:

@@ -19,9 +19,7 @@ class Batches:
         self._epoch, self._order = -1, np.arange(len(data.train))
         self.steps_per_epoch = math.ceil(len(data.train) / config.train.batch_size)
         # Rounding first keeps 0.1 * 30 from becoming 4 steps.
-        self.steps = config.train.steps or max(
-            1, math.ceil(round(config.train.epochs * self.steps_per_epoch, 6))
-        )
+        self.steps = config.train.steps or max(1, math.ceil(round(config.train.epochs * self.steps_per_epoch, 6)))
         self.held_out_count = math.ceil(len(data.eval) / HELD_OUT_BATCH)
 
     def train(self, step: int) -> Sequence[Example]:

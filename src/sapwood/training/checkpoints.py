@@ -54,9 +54,7 @@ def latest(root: Path) -> State | None:
         if _is_whole(folder):
             return State(**json.loads((folder / "state.json").read_bytes()))
         if folder == folders[0]:
-            raise SapwoodError(
-                f"Every checkpoint in {root} is damaged. Remove that folder to start the run again."
-            )
+            raise SapwoodError(f"Every checkpoint in {root} is damaged. Remove that folder to start the run again.")
         logger.warning("The checkpoint %s is damaged, so the run falls back to the one before.", folder)
     return None
 
@@ -80,14 +78,12 @@ def _folders(root: Path) -> list[Path]:
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         checksums = json.loads((folder / "checksums.json").read_bytes())
-        return "state.json" in checksums and all(
-            _checksum(folder / name) == checksums[name] for name in checksums
-        )
+        return "state.json" in checksums and all(_checksum(folder / name) == checksums[name] for name in checksums)
     except (OSError, ValueError, TypeError):
         return False

@@ -29,7 +29,7 @@ class RunFolder:
         self.saved: dict[str, Any] | None = None  # the settings of the run that is here already
 
     def __enter__(self) -> Self:
-        if self._status.is_file() and self._settings.is_file():
+        if self._settings.is_file() and self._is_ours():
             self._acquire()
             self.saved = read_file(self._settings)
         else:
@@ -39,25 +39,27 @@ class RunFolder:
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
 
+    def _is_ours(self) -> bool:
+        try:
+            return bool(self.status())
+        except SapwoodError:
+            return False
+
     def _acquire(self) -> None:
         try:
             with writing(self.path):
                 self._lock.acquire()
         except SapwoodError as error:
             if isinstance(error.__cause__, Timeout):
-                raise SapwoodError(
-                    f"Another run is using {self.path}. Wait for it, or set another output."
-                ) from None
+                raise SapwoodError(f"Another run is using {self.path}. Wait for it, or set another output.") from None
             raise
 
     def _check_free(self) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise SapwoodError(
-                f"Cannot make {self.path}: {nearest} is not a writable folder. Set another output."
-            )
+            raise SapwoodError(f"Cannot make {self.path}: {nearest} is not a writable folder. Set another output.")
         # A run that was killed as it began may have left its lock, a draft or its status.
-        ours = (".lock", ".status.json.", ".config.yaml.", "status.json")
+        ours = (".lock", ".status.json.", ".config.yaml.", *["status.json"] * self._is_ours())
         if nearest == self.path and any(not path.name.startswith(ours) for path in self.path.iterdir()):
             raise SapwoodError(
                 f"The output folder {self.path} holds files that are not a run's, and is never overwritten. "
@@ -85,9 +87,7 @@ class RunFolder:
             self._check_free()  # another run may have come and gone while this one loaded
         self.write_status(data, None)
         with atomic(self._settings) as draft:
-            draft.write_text(
-                yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True), encoding="utf-8"
-            )
+            draft.write_text(yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
         for draft in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         for log in filter(Path.exists, (self._metrics, self._samples)):

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,9 +44,7 @@ class Loop:
         with deferred_signals() as stop:
             try:
                 self.evaluate_if_due()
-                for step in self.listener.track(
-                    "Training", range(self.step + 1, steps + 1), steps, self.step
-                ):
+                for step in self.listener.track("Training", range(self.step + 1, steps + 1), steps, self.step):
                     self.train_step(step)
                     self.evaluate_if_due()
                     if train.checkpoint_every and (step % train.checkpoint_every == 0 or step == steps):
@@ -58,28 +57,27 @@ class Loop:
                 # Such as a failing reward. The weights are those of the last step that ended.
                 if self.step and not self.non_finite_steps:
                     self.checkpoint()
-                    raise SapwoodError(
-                        f"{error} Step {self.step} is saved; the same command resumes."
-                    ) from error
+                    raise SapwoodError(f"{error} Step {self.step} is saved; the same command resumes.") from error
                 raise
 
     def train_step(self, step: int) -> None:
-        started, rate, tally = time.perf_counter(), self.schedule.rate(step), Tally()
+        started, factor, tally = time.perf_counter(), self.schedule.factor(step), Tally()
         torch.manual_seed(derive(self.config.train.seed, "dropout", step))
         work = self.method.work(self.batches.train(step), step)
         tally.add(work.metrics)
-        norms = [self.update(work, rate, tally) for _ in range(work.updates)]
+        norms = [self.update(work, factor, tally) for _ in range(work.updates)]
         metrics: dict[str, Any] = {"step": step, "loss": 0.0}
         for name in self.optimizers:
             key = "grad_norm" if name == "policy" else f"{name}_grad_norm"
             metrics[key] = sum(norm[name] for norm in norms) / len(norms)
+        rate = factor * self.optimizers["policy"].peak_rate
         metrics |= {"learning_rate": rate, "tokens": tally.tokens, "seconds": time.perf_counter() - started}
         metrics |= tally.means()
         finite = math.isfinite(metrics["loss"] + sum(sum(norm.values()) for norm in norms))
         self.non_finite_steps = 0 if finite else self.non_finite_steps + 1
         self.step = step
         self.method.observe(metrics)
-        self.log(metrics, work)
+        self.log(metrics, work.samples)
         if self.non_finite_steps >= min(MOST_NON_FINITE_STEPS, self.batches.steps):
             raise SapwoodError(
                 f"The loss or gradient was not finite in the {self.non_finite_steps} steps up to step {step}, "
@@ -88,7 +86,7 @@ class Loop:
         if not finite:
             logger.warning("Step %d has a non-finite loss or gradient, so its update was skipped.", step)
 
-    def update(self, work: Work, rate: float, tally: Tally) -> dict[str, float]:
+    def update(self, work: Work, rate_factor: float, tally: Tally) -> dict[str, float]:
         """One optimiser step. Returns each model's gradient norm before clipping."""
         assert self.config.method is not None
         for each in work.passes:
@@ -100,7 +98,7 @@ class Loop:
         finite = math.isfinite(tally.means().get("loss", 0.0) + sum(norms.values()))
         for name, optimizer in self.optimizers.items():
             if finite:
-                optimizer.step(rate, norms[name])
+                optimizer.step(rate_factor, norms[name])
             optimizer.zero_grad()
         return norms
 
@@ -110,7 +108,8 @@ class Loop:
         due = self.step in (0, self.batches.steps) or (every and self.step % every == 0)
         if not (due and count) or self.folder.has_held_out(self.step):
             return
-        tally, samples = Tally(), []
+        tally = Tally()
+        samples: list[Mapping[str, Any]] = []
         for index in self.listener.track("Held-out", range(count), count):
             work = self.method.held_out(self.batches.held_out(index), self.step)
             tally.add(work.metrics)
@@ -119,10 +118,10 @@ class Loop:
                 tally.run(each)
         metrics = {"step": self.step} | {f"eval_{name}": mean for name, mean in tally.means().items()}
         self.schedule.observe(metrics)
-        self.log(metrics, Work((), samples=samples))
+        self.log(metrics, samples)
 
-    def log(self, metrics: dict[str, Any], work: Work) -> None:
-        self.folder.append(metrics, work.samples)
+    def log(self, metrics: dict[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
+        self.folder.append(metrics, samples)
         self.listener.measured(metrics)
 
     def checkpoint(self) -> None:

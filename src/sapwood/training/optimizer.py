@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,9 @@ class Optimizer:
 
     def __init__(self, trainee: Trainee, settings: TrainSettings) -> None:
         model = trainee.scorer.runner.model
-        self._rate_factor, self._max_norm = trainee.rate_factor, settings.max_grad_norm
+        assert settings.learning_rate is not None
+        self.peak_rate = trainee.learning_rate or settings.learning_rate
+        self._max_norm = settings.max_grad_norm
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._masters = dict(self._weights)
         if rounded := [name for name, weight in self._weights.items() if weight.dtype != torch.float32]:
@@ -32,11 +35,12 @@ class Optimizer:
                 self._masters[name] = exact[name]
                 self._weights[name].register_post_accumulate_grad_hook(partial(_hand_over, exact[name]))
         masters = self._masters.values()
+        groups: list[dict[str, Any]] = [
+            {"params": [master for master in masters if master.ndim >= 2]},
+            {"params": [master for master in masters if master.ndim < 2], "weight_decay": 0.0},
+        ]
         self._adamw = torch.optim.AdamW(
-            [
-                {"params": [master for master in masters if master.ndim >= 2]},
-                {"params": [master for master in masters if master.ndim < 2], "weight_decay": 0.0},
-            ],
+            groups,
             betas=settings.adam_betas,
             eps=settings.adam_epsilon,
             weight_decay=settings.weight_decay,
@@ -51,13 +55,13 @@ class Optimizer:
         gradients = [master.grad for master in self._masters.values() if master.grad is not None]
         return nn.utils.get_total_norm(gradients).item()
 
-    def step(self, learning_rate: float, norm: float) -> None:
+    def step(self, rate_factor: float, norm: float) -> None:
         """Applies the gradient, whose norm is `norm`. A weight that has no gradient stays where it is."""
         assert math.isfinite(norm)
         if self._max_norm is not None and norm > self._max_norm:
             nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_norm, torch.tensor(norm))
         for group in self._adamw.param_groups:
-            group["lr"] = learning_rate * self._rate_factor
+            group["lr"] = self.peak_rate * rate_factor
         self._adamw.step()
         self._cast()
 

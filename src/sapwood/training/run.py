@@ -6,16 +6,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
-from transformers.modeling_layers import GradientCheckpointingLayer
-
 from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared, prepare
 from sapwood.data.records import Example
-from sapwood.engine.balance import check_routers
 from sapwood.errors import SapwoodError
 from sapwood.methods import BUILDERS
-from sapwood.methods.base import Context, Method
+from sapwood.methods.base import Context
 from sapwood.models.save import save_model
 from sapwood.runtime.device import place
 from sapwood.training import checkpoints, settings
@@ -38,10 +34,12 @@ class Run:
 
 
 def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
-    return prepare(config.data, config.model.name, config.kind, config.train.seed, allow_empty=allow_empty)
+    seed, reserve = config.train.seed, config.rollout.max_new_tokens
+    return prepare(config.data, config.model.name, config.kind, seed, reserve=reserve, allow_empty=allow_empty)
 
 
 def run(config: Config, listener: Listener) -> Run:
+    settings.check_trainable(config)
     output = settings.output_folder(config)
     with RunFolder(output) as folder:
         if folder.saved is not None:
@@ -51,9 +49,7 @@ def run(config: Config, listener: Listener) -> Run:
         batches = Batches(data, config)
         schedule = Schedule(config.train, batches.steps, held_out=bool(data.eval))
         if folder.saved is not None and _has_finished(folder, data, batches.steps):
-            listener.note(
-                f"The run in {output} has finished. Raise train.steps or train.epochs to extend it."
-            )
+            listener.note(f"The run in {output} has finished. Raise train.steps or train.epochs to extend it.")
             return Run(output, folder.metrics())
         state = _starting_state(folder, batches.steps)
         for line in data.totals():
@@ -70,7 +66,6 @@ def run(config: Config, listener: Listener) -> Run:
             listener.note("The caches are built. Run again without train.cache_only to train.")
             return Run(output, [])
         optimizers = {name: Optimizer(trainee, config.train) for name, trainee in method.trainees.items()}
-        _equip(method, config)
         loop = Loop(config, method, optimizers, schedule, batches, folder, listener, state.step)
         if state.step:
             _restore(loop, state)
@@ -80,9 +75,7 @@ def run(config: Config, listener: Listener) -> Run:
         listener.note(_plan(loop, placement.precision))
         loop.run()
         optimizers["policy"].release()
-        save_model(
-            method.policy.scorer.runner.model, data.renderer.tokenizer, data.renderer.stop_ids, folder.model
-        )
+        save_model(method.policy.scorer.runner.model, data.renderer.tokenizer, data.renderer.stop_ids, folder.model)
         folder.write_status(data.fingerprint, batches.steps)
         listener.finished(str(output), folder.metrics())
         return Run(output, folder.metrics())
@@ -113,28 +106,8 @@ def _starting_state(folder: RunFolder, steps: int) -> checkpoints.State:
     return state or checkpoints.State(0, None, {})
 
 
-def _equip(method: Method, config: Config) -> None:
-    assert config.method is not None
-    for trainee in method.trainees.values():
-        runner = trainee.scorer.runner
-        if config.method.balancing_weight:
-            check_routers(runner)
-        if config.train.activation_checkpointing:
-            layers = {
-                module for module in runner.model.modules() if isinstance(module, GradientCheckpointingLayer)
-            }
-            if not layers:
-                raise SapwoodError(
-                    "This model marks no layers to recompute. Remove train.activation_checkpointing."
-                )
-            apply_activation_checkpointing(runner.model, check_fn=layers.__contains__)
-
-
 def _restore(loop: Loop, state: checkpoints.State) -> None:
-    if (
-        None not in (state.reference, loop.method.reference_key)
-        and state.reference != loop.method.reference_key
-    ):
+    if None not in (state.reference, loop.method.reference_key) and state.reference != loop.method.reference_key:
         raise SapwoodError(
             f"The reference model's weights are not those that the run in {loop.folder.path} started with. "
             "Restore the files of `model` or `method.reference`, or set another output."

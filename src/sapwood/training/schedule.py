@@ -32,17 +32,15 @@ class Schedule:
         self._holder = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=self._peak)
         try:
             self._scheduler = optimization.get_scheduler(name, self._holder, warmup, steps, options)
-            self.rate(steps)
+            self.factor(steps)
         except (ValueError, TypeError, ZeroDivisionError) as error:
-            raise SapwoodError(
-                f"train.schedule={name}: {first_line(error)}. Check train.schedule_options."
-            ) from error
+            raise SapwoodError(f"train.schedule={name}: {first_line(error)}. Check train.schedule_options.") from error
 
-    def rate(self, step: int) -> float:
-        """The learning rate of `step`, which counts from 1."""
+    def factor(self, step: int) -> float:
+        """The learning rate of `step`, which counts from 1, as a multiple of the peak rate."""
         if isinstance(self._scheduler, LambdaLR):
-            return self._peak * self._scheduler.lr_lambdas[0](step - 1)
-        return self._holder.param_groups[0]["lr"]
+            return self._scheduler.lr_lambdas[0](step - 1)
+        return self._holder.param_groups[0]["lr"] / self._peak
 
     def observe(self, held_out: Mapping[str, Any]) -> None:
         """Hears a line of held-out metrics. An adaptive schedule follows the reward if any, or else the loss."""

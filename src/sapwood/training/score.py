@@ -21,22 +21,16 @@ def score(config: Config, listener: Listener) -> Iterator[dict[str, Any]]:
     """For each input row in file order, the summed log-probability of each branch; None for a dropped row."""
     data, train = prepare_data(config, allow_empty=True), config.train
     if data.kind == "prompts":
-        raise SapwoodError(
-            "These rows are read as prompts, so they have no reply to score. Set method=sft or dpo."
-        )
+        raise SapwoodError("These rows are read as prompts, so they have no reply to score. Set method=sft or dpo.")
     for line in data.totals():
         listener.note(line)
     model = load_language_model(config.model.name, place(config.model))
-    scorer = Scorer(
-        make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens
-    )
+    scorer = Scorer(make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens)
     rows = data.rows()
     while batch := list(islice(rows, ROWS_AT_ONCE)):
         sums = iter(scorer.sums([row.example.tree for row in batch if row.example is not None]))
         for row in batch:
             logprobs = None if row.example is None else next(sums)
             if not all(map(math.isfinite, logprobs or ())):
-                raise SapwoodError(
-                    f"{row.source}, row {row.row}: its score is not finite. Check the model's weights."
-                )
+                raise SapwoodError(f"{row.source}, row {row.row}: its score is not finite. Check the model's weights.")
             yield {"row": row.row, "logprobs": logprobs}

@@ -10,6 +10,7 @@ from sapwood import __version__
 from sapwood.config.data import DataSettings
 from sapwood.config.load import explicit, merge
 from sapwood.config.methods import METHODS
+from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.config.train import TrainSettings
 from sapwood.data.prepare import Prepared
@@ -20,17 +21,27 @@ from sapwood.runtime.hub import load_config
 MAY_CHANGE = {
     *(f"train.{key}" for key in TrainSettings.SPEED_KEYS),
     *(f"data.{key}" for key in DataSettings.SPEED_KEYS),
-    *("train.steps", "train.epochs", "model.device", "output", "versions"),
+    *(f"rollout.{key}" for key in RolloutSettings.SPEED_KEYS),
+    *("reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
 }
 # At these values a key asks for its default, which on a resume is the saved value.
 OPEN_VALUES = {("model", "precision"): "auto", ("data", "max_length"): None, ("train", "learning_rate"): None}
 
 
-def output_folder(config: Config) -> Path:
+def check_trainable(config: Config) -> None:
+    """Asks for the settings that training needs, and that the other commands can do without."""
     if config.method is None:
         raise SapwoodError(
             f"The setting method is missing. Add it, such as method=dpo. Choose from: {', '.join(METHODS)}."
         )
+    if config.kind == "prompts" and not config.reward:
+        raise SapwoodError(
+            f"The method {config.method.name} needs a reward. Add one, such as reward=rewards.py:name or reward=number."
+        )
+
+
+def output_folder(config: Config) -> Path:
+    assert config.method is not None
     if config.output:
         return Path(config.output).expanduser()
     source = config.data.train[0].path

@@ -19,9 +19,7 @@ class Tally:
 
     def add(self, terms: Mapping[str, Term], *, count_divisors: bool = True) -> None:
         for name, term in terms.items():
-            self._sums[name] += (
-                term.values.detach().double().sum() if torch.is_tensor(term.values) else term.values
-            )
+            self._sums[name] += term.values.detach().double().sum() if torch.is_tensor(term.values) else term.values
             self._divisors[name] += term.divisor if count_divisors else 0
             self._weights[name] = term.weight
 
@@ -34,11 +32,7 @@ class Tally:
             if scores.balance is not None:
                 terms["balancing_loss"] = Term(scores.balance * scores.mask.sum(), trained, balancing_weight)
             if torch.is_grad_enabled():
-                parts = [
-                    torch.as_tensor(t.values).sum() * (t.weight / t.divisor)
-                    for t in terms.values()
-                    if t.weight
-                ]
+                parts = [torch.as_tensor(t.values).sum() * (t.weight / t.divisor) for t in terms.values() if t.weight]
                 torch.stack(parts).sum().backward()
             self.add(terms, count_divisors=index == 0)
             self.tokens += scores.size
@@ -46,9 +40,7 @@ class Tally:
     def means(self) -> dict[str, float]:
         """Each term's mean, and under `loss` their weighted sum, if any has a weight."""
         means = {
-            name: float(total) / self._divisors[name]
-            for name, total in self._sums.items()
-            if self._divisors[name]
+            name: float(total) / self._divisors[name] for name, total in self._sums.items() if self._divisors[name]
         }
         if weighted := [self._weights[name] * mean for name, mean in means.items() if self._weights[name]]:
             means["loss"] = sum(weighted)

@@ -1,0 +1,32 @@
+"""How replies are sampled."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from sapwood.config.section import Section
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class RolloutSettings(Section):
+    SPEED_KEYS: ClassVar[frozenset[str]] = frozenset({"cache_tokens", "log_groups"})
+
+    group_size: PositiveInt = 8
+    """Replies sampled for each prompt."""
+    max_new_tokens: PositiveInt = 256
+    """A reply that has not stopped by this length is truncated."""
+    temperature: NonNegativeFloat = 1.0
+    """Divides the logits, in sampling and in the loss alike."""
+    top_k: PositiveInt | None = None
+    """Samples among this many of the likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Samples among the likeliest tokens that together reach this probability."""
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)] = ()
+    """Strings that end a reply, besides the model's stop tokens. The reply keeps the string."""
+    cache_tokens: PositiveInt = 32768
+    """The most tokens whose keys and values are held at once. Replies beyond that are sampled in turns."""
+    log_groups: NonNegativeInt = 1
+    """How many of each step's groups are written to samples.jsonl."""

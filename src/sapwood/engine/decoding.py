@@ -1,0 +1,164 @@
+"""Runs a model one token at a time over many replies, with each prompt run once."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import Cache
+
+from sapwood.engine.attention import PackAttention
+from sapwood.engine.runner import Runner
+from sapwood.engine.scorer import Scorer
+from sapwood.engine.seam import Layer
+from sapwood.trees.pack import Pack
+from sapwood.trees.packing import group_packed
+from sapwood.trees.tree import Branch, Tree
+
+
+class Decoder(Protocol):
+    def start(self) -> Tensor:
+        """Runs the prompts. Returns the states [replies, width] that predict each reply's first token."""
+
+    def advance(self, tokens: Tensor, keep: Tensor | None) -> Tensor:
+        """Goes on with the replies at `keep`, or with all of them, each extended by its one of `tokens`."""
+
+
+@dataclass
+class _LayerCache:
+    """Keys and values, as a pair of tensors [rows, heads, tokens, head size] for each of its two parts."""
+
+    prompts: list[Tensor]  # a row for each prompt, which its replies share
+    replies: list[Tensor]  # a row for each reply, allocated once
+
+
+class SharedDecoder:
+    """Decodes the replies to several prompts as one pack, whose tokens each read their own prompt's cache."""
+
+    def __init__(
+        self, scorer: Scorer, prompts: Sequence[NDArray[np.int32]], counts: Sequence[int], length: int
+    ) -> None:
+        self._scorer, self._prompts, self._length = scorer, prompts, length
+        device = scorer.device
+        self._prompt_lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        # Each reply still running has a prompt, and a slot among that prompt's replies.
+        self._prompt_of = torch.repeat_interleave(torch.tensor(counts, device=device))
+        self._slot_of = torch.cat([torch.arange(count, device=device) for count in counts])
+        self._slots = max(counts)
+        self._caches: list[_LayerCache] = []
+        self._written = self._layer = 0
+
+    def start(self) -> Tensor:
+        trees = [Tree((Branch.reply(prompt, []),)) for prompt in self._prompts]
+        states: dict[int, Tensor] = {}
+        for group in group_packed(trees, self._scorer.budget):
+            states.update(zip(group, self._prefill(group, Pack.of([trees[i].branches[0] for i in group])), strict=True))
+        return torch.stack([states[index] for index in range(len(trees))])[self._prompt_of]
+
+    def _prefill(self, group: list[int], pack: Pack) -> Tensor:
+        attention = PackAttention(pack, self._scorer.device)
+        longest = max(map(len, self._prompts))
+        # Padding repeats a real token, and is masked when read.
+        padded = np.stack([np.pad(path, (0, longest - len(path)), mode="edge") for path in pack.paths])
+        positions = torch.from_numpy(padded).to(self._scorer.device)
+        self._layer = 0
+
+        def attend_and_keep(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+            if self._layer == len(self._caches):
+                sizes = (len(self._prompts), longest), (len(self._prompt_of), self._length)
+                parts = [[x.new_empty(rows, x.shape[1], n, x.shape[2]) for x in (key, value)] for rows, n in sizes]
+                self._caches.append(_LayerCache(*parts))
+            for cache, states in zip(self._caches[self._layer].prompts, (key, value), strict=True):
+                cache[group] = states[positions].transpose(1, 2)
+            self._layer += 1
+            return attention(query, key, value, layer)
+
+        ids = torch.from_numpy(pack.ids).to(self._scorer.device)
+        return self._run(ids, attention.depths, attend_and_keep)[positions[:, -1]]
+
+    def advance(self, tokens: Tensor, keep: Tensor | None) -> Tensor:
+        if keep is not None:
+            self._prompt_of, self._slot_of = self._prompt_of[keep], self._slot_of[keep]
+            for cache in (cache for layer in self._caches for cache in layer.replies):
+                cache[: len(keep), :, : self._written] = cache[keep, :, : self._written]
+        lengths = self._prompt_lengths[self._prompt_of][:, None]
+        self._layer, self._written = 0, self._written + 1
+        in_prompt = torch.arange(max(map(len, self._prompts)), device=tokens.device).expand(len(tokens), -1)
+        in_reply = lengths + torch.arange(self._written, device=tokens.device)
+        key_depths, depths = torch.cat([in_prompt, in_reply], 1), in_reply[:, -1]
+        real = torch.cat([in_prompt < lengths, torch.ones_like(in_reply, dtype=torch.bool)], 1)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+            visible = real & layer.window.allows(depths[:, None], key_depths) if layer.window else real
+            return self._attend(query, key, value, layer, visible)
+
+        return self._run(tokens, depths, attend)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, visible: Tensor) -> Tensor:
+        cache, self._layer = self._caches[self._layer], self._layer + 1
+        replies, heads, _ = query.shape
+        keys, values = (part[:replies, :, : self._written] for part in cache.replies)
+        keys[:, :, -1], values[:, :, -1] = key, value
+        query = query.unflatten(1, (key.shape[1], -1))  # [replies, key heads, queries to a key head, head size]
+        logits = torch.cat([self._by_prompt(query, cache.prompts[0].mT), query @ keys.mT], -1)
+        weights = layer.weights(logits.view(replies, heads, 1, -1), visible[:, None, None])
+        on_prompt, on_reply = weights.to(value.dtype).view_as(logits).tensor_split([-self._written], -1)
+        return (self._by_prompt(on_prompt, cache.prompts[1]) + on_reply @ values).flatten(1, 2)
+
+    def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Each reply's `rows` times its prompt's matrix, in one product for each prompt and with no copy of it."""
+        _, heads, repeats, width = rows.shape
+        grid = rows.new_zeros(len(matrices), heads, self._slots, repeats, width)
+        grid[self._prompt_of, :, self._slot_of] = rows
+        return (grid.flatten(2, 3) @ matrices).unflatten(2, (self._slots, repeats))[self._prompt_of, :, self._slot_of]
+
+    def _run(self, ids: Tensor, depths: Tensor, attention: Any) -> Tensor:
+        runner = self._scorer.runner
+        return runner.states_of(runner.run_row(ids, depths, attention))[0]
+
+
+class PlainDecoder:
+    """Decodes the replies to one prompt with the model's own cache, for models that cannot run on packs."""
+
+    def __init__(self, runner: Runner, prompt: NDArray[np.int32], count: int) -> None:
+        self._runner, self._count = runner, count
+        self._ids = torch.tensor(prompt, dtype=torch.long, device=runner.model.device)[None]
+        # The argument's name depends on the model and on the version of transformers.
+        arguments = inspect.signature(runner.module.forward).parameters
+        self._argument = next((name for name in ("cache", "past_key_values", "cache_params") if name in arguments), "")
+        self._cache: Cache | None = None
+
+    def start(self) -> Tensor:
+        states = self._run()
+        self._select(self._ids.new_zeros(self._count))
+        return states.expand(self._count, -1)
+
+    def advance(self, tokens: Tensor, keep: Tensor | None) -> Tensor:
+        if keep is not None:
+            self._select(keep)
+        if self._ids.shape[1] == self._runner.regime_boundary:
+            self._cache = None  # from here on, every earlier token is encoded differently too
+        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
+        return self._run()
+
+    def _select(self, rows: Tensor) -> None:
+        self._ids = self._ids[rows]
+        if self._cache is not None:
+            self._cache.reorder_cache(rows)
+
+    def _run(self) -> Tensor:
+        with self._runner.own_attention():
+            if self._cache is None:
+                output = self._runner.module(input_ids=self._ids, use_cache=True)
+            else:
+                output = self._runner.module(
+                    input_ids=self._ids[:, -1:], use_cache=True, **{self._argument: self._cache}
+                )
+        # With no cache that can be reordered, each token runs the whole text again.
+        cache = getattr(output, self._argument, None)
+        self._cache = cache if isinstance(cache, Cache) else None
+        return self._runner.states_of(output)[:, -1]

@@ -1,0 +1,171 @@
+"""Samples replies to a step's prompts, and has the rewards score them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from sapwood.config.methods import GroupSettings, PolicyGradientSettings
+from sapwood.data.records import Example
+from sapwood.engine.sampler import LocalSampler, Reply, Request, Sampler
+from sapwood.engine.scorer import Scorer
+from sapwood.methods.base import Context, Term
+from sapwood.methods.policy.estimators import Estimator
+from sapwood.methods.policy.rollouts import Scored
+from sapwood.rewards.batch import RewardBatch
+from sapwood.rewards.combined import Rewards
+from sapwood.runtime.seeds import derive
+from sapwood.trees.tree import Branch
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A reply, and what the rewards made of it."""
+
+    reply: Reply
+    text: str
+    score: float | None
+    per_token: list[float] | None
+    parts: Mapping[str, float | None]
+    extras: Mapping[str, Any]
+    logged: Mapping[str, float]  # what the rewards logged for the call that it was in
+
+
+Group = list[Outcome]
+
+
+@dataclass(frozen=True)
+class Collected:
+    replies: list[Scored]  # those to train on
+    metrics: dict[str, Term]
+    samples: Sequence[Mapping[str, Any]] = ()
+
+
+class Collector:
+    def __init__(
+        self, context: Context, settings: PolicyGradientSettings, estimator: Estimator, rewards: Rewards, policy: Scorer
+    ) -> None:
+        self._context, self._settings, self._estimator, self._rewards = context, settings, estimator, rewards
+        renderer = context.data.renderer
+        self._decode = partial(renderer.tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._stop_ids = frozenset(renderer.stop_ids)
+        self.sampler: Sampler = LocalSampler(policy, context.config.rollout, self._stop_ids, self._decode)
+
+    def collect(self, examples: Sequence[Example], step: int) -> Collected:
+        rows = range(len(examples))
+        greedy = self._estimator.greedy_baseline
+        groups = self._run(examples, [self._seeds(step, row, 0) + [None] * greedy for row in rows], step - 1)
+        baselines = [group.pop().score if greedy else 0.0 for group in groups]
+        # Resampling favours the prompts that the model sometimes fails, so the figures are of the first draw.
+        metrics = _describe([outcome for group in groups for outcome in group])
+        if isinstance(self._settings, GroupSettings) and self._settings.resample:
+            metrics["resampled"] = Term(self._resample(examples, groups, step, self._settings.resample), len(groups))
+        replies = [
+            Scored(Branch.reply(_prompt(example), o.reply.ids), row, o.score, o.per_token, baseline, o.reply.logp)
+            for row, (example, group, baseline) in enumerate(zip(examples, groups, baselines, strict=True))
+            for o in self._usable(group)
+            if o.score is not None and baseline is not None
+        ]
+        shown = self._context.config.rollout.log_groups
+        return Collected(replies, metrics, _samples(examples[:shown], groups[:shown], step, held_out=False))
+
+    def evaluate(self, examples: Sequence[Example], step: int) -> Collected:
+        """The greedy reply to each held-out prompt."""
+        groups = self._run(examples, [[None]] * len(examples), step)
+        return Collected([], _describe([group[0] for group in groups]), _samples(examples, groups, step, held_out=True))
+
+    def _seeds(self, step: int, row: int, attempt: int) -> list[int | None]:
+        config = self._context.config
+        return [derive(config.train.seed, "reply", step, row, i, attempt) for i in range(config.rollout.group_size)]
+
+    def _usable(self, group: Group) -> Group:
+        masked = self._settings.mask_truncated
+        return [o for o in group if o.score is not None and not (masked and o.reply.truncated)]
+
+    def _resample(self, examples: Sequence[Example], groups: list[Group], step: int, attempts: int) -> int:
+        """Replaces the groups that have no signal. Returns how many more groups were sampled."""
+        count = 0
+        for attempt in range(1, attempts + 1):
+            flat = [row for row, group in enumerate(groups) if len({o.score for o in self._usable(group)}) < 2]
+            if not flat:
+                break
+            seeds = [self._seeds(step, row, attempt) for row in flat]
+            for row, group in zip(flat, self._run([examples[row] for row in flat], seeds, step - 1), strict=True):
+                groups[row] = group
+            count += len(flat)
+        return count
+
+    def _run(self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]], steps_done: int) -> list[Group]:
+        groups = self.sampler.sample([Request(_prompt(e), each) for e, each in zip(examples, seeds, strict=True)])
+        owners = [example for example, group in zip(examples, groups, strict=True) for _ in group]
+        replies = [reply for group in groups for reply in group]
+        texts = [self._text(reply) for reply in replies]
+        context = self._context
+        result = self._rewards.score(
+            RewardBatch(
+                prompts=[owner.prompt for owner in owners],
+                completions=[
+                    text if isinstance(owner.prompt, str) else [{"role": "assistant", "content": text}]
+                    for owner, text in zip(owners, texts, strict=True)
+                ],
+                completion_ids=[reply.ids for reply in replies],
+                truncated=[reply.truncated for reply in replies],
+                tools=[owner.tools for owner in owners],
+                columns=[owner.columns for owner in owners],
+                step=steps_done,
+                total_steps=context.steps,
+                epoch=steps_done * context.config.train.batch_size / len(context.data.train),
+            )
+        )
+        outcomes = (
+            Outcome(
+                reply,
+                texts[i],
+                result.totals[i],
+                result.per_token[i],
+                {name: scores[i] for name, scores in result.parts.items()},
+                {name: values[i] for name, values in result.extras.items()},
+                result.metrics,
+            )
+            for i, reply in enumerate(replies)
+        )
+        return [[next(outcomes) for _ in group] for group in groups]
+
+    def _text(self, reply: Reply) -> str:
+        ids = reply.ids[:-1] if reply.ids[-1] in self._stop_ids else reply.ids
+        return self._decode(ids, skip_special_tokens=True)
+
+
+def _prompt(example: Example) -> Any:
+    return example.tree.branches[0].ids
+
+
+def mean_of(values: Sequence[float | None]) -> Term:
+    """A mean that leaves None out."""
+    known = [value for value in values if value is not None]
+    return Term(sum(known), len(known))
+
+
+def _describe(outcomes: list[Outcome]) -> dict[str, Term]:
+    first = outcomes[0]
+    return {
+        "reward": mean_of([o.score for o in outcomes]),
+        **{f"reward/{name}": mean_of([o.parts[name] for o in outcomes]) for name in first.parts},
+        **{f"logged/{name}": mean_of([value] * len(outcomes)) for name, value in first.logged.items()},
+        "reply_length": mean_of([len(o.reply.ids) for o in outcomes]),
+        "entropy": mean_of([entropy for o in outcomes for entropy in o.reply.entropy]),
+        "truncated": mean_of([o.reply.truncated for o in outcomes]),
+        "unscored": mean_of([o.score is None for o in outcomes]),
+    }
+
+
+def _samples(
+    examples: Sequence[Example], groups: Sequence[Group], step: int, *, held_out: bool
+) -> list[dict[str, Any]]:
+    return [
+        {"step": step, "held_out": held_out, "origin": example.origin, "prompt": example.prompt, "reply": o.text}
+        | {"finish": "length" if o.reply.truncated else "stop", "reward": o.score, "rewards": o.parts}
+        | ({"extras": o.extras} if o.extras else {})
+        for example, group in zip(examples, groups, strict=True)
+        for o in group
+    ]

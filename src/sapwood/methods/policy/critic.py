@@ -1,0 +1,40 @@
+"""PPO's critic: a second network that predicts, before each token, the return that follows."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from sapwood import functional
+from sapwood.config.methods import PPOSettings
+from sapwood.engine.scorer import Scores
+from sapwood.methods.base import Context, Pass, Term
+from sapwood.methods.policy.rollouts import Rollouts
+from sapwood.models.load import load_classifier
+
+
+class Critic:
+    def __init__(self, context: Context, settings: PPOSettings) -> None:
+        self._settings = settings
+        if settings.critic is not None:
+            context.check_vocabulary(settings.critic, "method.critic")
+        self.trainee = context.trainee(load_classifier, settings.critic)
+        if settings.critic_learning_rate is not None:
+            self.trainee = replace(self.trainee, learning_rate=settings.critic_learning_rate)
+
+    def values(self, rollouts: Rollouts) -> Tensor:
+        scorer = self.trainee.scorer
+        return scorer.table(rollouts.trees(scorer), "value").double()
+
+    def training_pass(self, rollouts: Rollouts, values: Tensor) -> Pass:
+        settings, scorer, tokens = self._settings, self.trainee.scorer, int(rollouts.mask.sum())
+        _, returns = functional.gae(rollouts.rewards, values, rollouts.mask, gamma=settings.gamma, lam=settings.lam)
+
+        def terms(scores: Scores) -> dict[str, Term]:
+            new, old, target = scores.tokens["value"], scores.select(values).float(), scores.select(returns).float()
+            loss = functional.value_loss(new, old, target, clip=settings.value_clip)
+            return {
+                "value_loss": Term(loss, tokens, weight=1.0),
+                "value_clip_fraction": Term(loss > 0.5 * (new - target).square(), tokens),
+            }
+
+        return Pass(scorer, rollouts.trees(scorer), terms)

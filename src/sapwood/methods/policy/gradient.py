@@ -1,0 +1,157 @@
+"""The step that every policy-gradient method shares."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from sapwood.config.methods import GroupSettings, PolicyGradientSettings, PPOSettings
+from sapwood.data.records import Example
+from sapwood.engine.scorer import Ask, Scores
+from sapwood.methods.base import Context, Method, Pass, Term, Trainee, Work
+from sapwood.methods.policy import logged
+from sapwood.methods.policy.anchor import Anchor
+from sapwood.methods.policy.collector import Collector
+from sapwood.methods.policy.critic import Critic
+from sapwood.methods.policy.estimators import ESTIMATORS
+from sapwood.methods.policy.rollouts import Rollouts, Scored
+from sapwood.methods.policy.surrogates import surrogate
+from sapwood.methods.policy.watch import Watch
+from sapwood.models.load import load_classifier
+from sapwood.rewards.combined import Rewards
+from sapwood.rewards.model import load_reward_model
+
+logger = logging.getLogger(__name__)
+
+
+class PolicyGradient(Method):
+    def __init__(self, context: Context) -> None:
+        config = context.config
+        assert isinstance(config.method, PolicyGradientSettings)
+        self.settings = settings = config.method
+        self.estimator = ESTIMATORS[settings.name]
+        self.temperature = config.rollout.temperature
+        online = config.kind == "prompts"
+        self.longest_reply = config.rollout.max_new_tokens if online else context.data.max_length
+        rewards = self._load_rewards(context) if online else None  # before the weights, so that a mistake is quick
+        self.policy = context.trainee()
+        self.collector = rewards and Collector(context, settings, self.estimator, rewards, self.policy.scorer)
+        self.critic = Critic(context, settings) if isinstance(settings, PPOSettings) else None
+        self.anchor = Anchor(context, settings) if settings.kl_coefficient or settings.kl_every else None
+        self.reference_key = self.anchor.key if self.anchor else None
+        self.watch = Watch(context.steps)
+
+    def _load_rewards(self, context: Context) -> Rewards:
+        def load_model(name: str) -> Any:
+            return load_reward_model(name, lambda name: context.scorer(load_classifier(name, context.placement)))
+
+        rewards = Rewards.load(context.config.reward, load_model=load_model, per_token=self.estimator.per_token)
+        rewards.check(
+            {column for rows in (context.data.train, context.data.eval) for e in rows for column in e.columns}
+        )
+        return rewards
+
+    @property
+    def trainees(self) -> dict[str, Trainee]:
+        return {"policy": self.policy} | ({"critic": self.critic.trainee} if self.critic else {})
+
+    def work(self, examples: Sequence[Example], step: int) -> Work:
+        collected = self.collector.collect(examples, step) if self.collector else logged.collect(examples)
+        work = self.learn(collected.replies, step)
+        if not work.metrics:
+            logger.warning("Step %d is skipped: truncation or missing scores left no replies to compare.", step)
+        return replace(work, metrics={**collected.metrics, **work.metrics}, samples=collected.samples)
+
+    def held_out(self, examples: Sequence[Example], step: int) -> Work:
+        if self.collector:
+            collected = self.collector.evaluate(examples, step)
+            return Work((), collected.metrics, samples=collected.samples)
+        return Work((), logged.evaluate(examples, self.policy.scorer))
+
+    def learn(self, replies: Sequence[Scored], step: int) -> Work:
+        """The passes that train on scored replies."""
+        if isinstance(self.settings, GroupSettings):
+            sizes = Counter(reply.group for reply in replies)
+            replies = [reply for reply in replies if sizes[reply.group] > 1]
+        if not replies:
+            return Work(())
+        scorer, anchor = self.policy.scorer, self.anchor
+        rollouts = Rollouts.of(replies, scorer.device)
+        metrics = {"replies": Term(len(replies), 1), "reward_spread": Term(rollouts.scores.std(correction=0), 1)}
+        if anchor and anchor.coefficient:
+            metrics["kl_coefficient"] = Term(anchor.coefficient, 1)
+        if anchor and not anchor.in_loss and anchor.is_due(step):
+            kl = anchor.measure(scorer, rollouts.trees(scorer), rollouts.mask, self.temperature)
+            metrics["kl"] = Term(kl, int(rollouts.mask.sum()))
+            penalty = anchor.coefficient * kl.double()
+            rollouts = replace(rollouts, rewards=rollouts.rewards - penalty, scores=rollouts.scores - penalty.sum(1))
+        values = self.critic.values(rollouts) if self.critic else torch.zeros_like(rollouts.rewards)
+        advantages = self.estimator.advantages(rollouts, values, self.settings).float()
+
+        has_signal = advantages.any(1)
+        groups = len(rollouts.groups.unique())
+        metrics["no_signal"] = Term(groups - len(rollouts.groups[has_signal].unique()), groups)
+        # A reply with no advantage has no gradient, unless the loss has another term. It stays in the divisors.
+        others = self.settings.entropy_bonus or self.settings.balancing_weight or (anchor and anchor.in_loss)
+        rows = list(range(len(replies))) if others else has_signal.nonzero()[:, 0].tolist()
+        passes = [self._policy_pass(rollouts, advantages, rows)] if rows else []
+        if self.critic:
+            passes.append(self.critic.training_pass(rollouts, values))
+        return Work(passes, metrics, self.settings.updates)
+
+    def _policy_pass(self, rollouts: Rollouts, advantages: Tensor, rows: list[int]) -> Pass:
+        settings, scorer = self.settings, self.policy.scorer
+        anchor = self.anchor if self.anchor and self.anchor.in_loss else None
+        trees, ask = rollouts.trees(scorer, rows), Ask(self.temperature, entropy=settings.entropy_bonus > 0)
+        ask, reference = anchor.prepare(trees, ask) if anchor else (ask, None)
+        tokens, running = int(rollouts.mask.sum()), int(rollouts.mask[rows].sum())
+        shares, divisor = self._averaging(rollouts.mask)
+        advantages, shares = advantages[rows], shares[rows]
+        sampled = [torch.tensor(logp) for row in rows if (logp := rollouts.replies[row].sampled_logp)]
+        sampled_logp = pad_sequence(sampled, batch_first=True).to(scorer.device) if sampled else None
+        # The first update's own log-probabilities are the old policy's: no pass is spent, and its ratio is 1.
+        old_logp, is_known = torch.zeros_like(advantages), set[int]()
+
+        def terms(scores: Scores) -> dict[str, Term]:
+            if (first_row := int(scores.rows[0])) not in is_known:
+                is_known.add(first_row)
+                scores.store(old_logp, scores.logp.detach())
+            old, share = scores.select(old_logp), scores.select(shares)
+            loss, clipped = surrogate(scores.logp, old, scores.select(advantages), scores.mask, settings)
+            terms = {"policy_loss": Term(loss * share, divisor, 1.0), "approx_kl": Term(old - scores.logp, running)}
+            if clipped is not None:
+                terms["clip_fraction"] = Term(clipped, tokens)
+            if sampled_logp is not None:
+                terms["sampler_gap"] = Term((old - scores.select(sampled_logp)).abs(), running)
+            if anchor:
+                kl = anchor.estimate(scores, reference)
+                terms |= {"kl": Term(kl, tokens), "kl_loss": Term(kl * share, divisor, anchor.coefficient)}
+            if settings.entropy_bonus:
+                terms["entropy_loss"] = Term(-scores.tokens["entropy"] * share, divisor, settings.entropy_bonus)
+            return terms
+
+        return Pass(scorer, trees, terms, ask)
+
+    def _averaging(self, mask: Tensor) -> tuple[Tensor, int]:
+        """Each token's share in the sum of losses, and what that sum is divided by."""
+        if self.settings.average == "replies":
+            return mask / mask.sum(1, keepdim=True), len(mask)
+        return mask.float(), int(mask.sum()) if self.settings.average == "tokens" else len(mask) * self.longest_reply
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:
+        self.watch.observe(metrics)
+        if self.anchor and math.isfinite(metrics.get("kl", math.nan)):
+            self.anchor.adapt(metrics["kl"], int(metrics["replies"]))
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coefficient": self.anchor.coefficient if self.anchor else 0.0}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self.anchor:
+            self.anchor.coefficient = state["kl_coefficient"]

@@ -1,0 +1,33 @@
+"""Off-policy training: replies come from the data, with the scores that they were logged with."""
+
+from collections.abc import Sequence
+
+from sapwood import functional
+from sapwood.data.records import Example
+from sapwood.engine.scorer import Scorer
+from sapwood.methods.base import Term
+from sapwood.methods.policy.collector import Collected, mean_of
+from sapwood.methods.policy.rollouts import Rollouts, Scored
+
+
+def collect(examples: Sequence[Example]) -> Collected:
+    replies = [
+        Scored(branch, row, score)
+        for row, example in enumerate(examples)
+        for branch, score in zip(example.tree.branches, example.labels, strict=True)
+    ]
+    lengths = [reply.branch.trained_count for reply in replies]
+    return Collected(replies, {"reward": mean_of([reply.score for reply in replies]), "reply_length": mean_of(lengths)})
+
+
+def evaluate(examples: Sequence[Example], policy: Scorer) -> dict[str, Term]:
+    """The policy cannot change logged scores, so these measure how far its likelihoods have come to follow them."""
+    rollouts = Rollouts.of(collect(examples).replies, policy.device)
+    sums, lengths = policy.table(rollouts.trees(policy)).sum(1), rollouts.mask.sum(1)
+    together = rollouts.groups[:, None] == rollouts.groups
+    centred = functional.grpo_advantages(rollouts.scores, rollouts.groups, std="none") * (together.sum(1) > 1)
+    ranked, means = together & (rollouts.scores[:, None] > rollouts.scores), sums / lengths
+    return {
+        "loss": Term(-centred * sums, int(lengths.sum())),
+        "ranking_accuracy": Term((means[:, None] > means)[ranked], int(ranked.sum())),
+    }

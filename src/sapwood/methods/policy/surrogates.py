@@ -1,0 +1,37 @@
+"""The loss at each token, given its advantage. Tensors are [replies, tokens]."""
+
+import torch
+from torch import Tensor
+
+from sapwood import functional
+from sapwood.config.methods import ClippedSettings, OPMDSettings, PairwiseOPMDSettings, PolicyGradientSettings
+
+
+def surrogate(
+    logp: Tensor, old_logp: Tensor, advantages: Tensor, mask: Tensor, settings: PolicyGradientSettings
+) -> tuple[Tensor, Tensor | None]:
+    """The loss, and for a method that clips, the tokens whose gradient the clip removed."""
+    if isinstance(settings, OPMDSettings):
+        return functional.opmd_loss(logp, advantages, tau=settings.tau), None
+    if isinstance(settings, PairwiseOPMDSettings):
+        return _pairwise(logp, advantages, mask, settings.tau), None
+    assert isinstance(settings, ClippedSettings)
+    if settings.ratio == "sequence":
+        # GSPO-token (arXiv 2507.18071): the reply's ratio in value, and each token's own gradient.
+        mean = ((logp - old_logp) * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
+        old_logp = (logp - mean).detach()
+    loss = functional.ppo_loss(logp, old_logp, advantages, clip_low=settings.clip_low, clip_high=settings.clip_high)
+    ratio = (logp - old_logp).exp()
+    above, below = ratio > 1 + settings.clip_high, ratio < 1 - settings.clip_low
+    return loss, (above & (advantages > 0)) | (below & (advantages < 0))
+
+
+def _pairwise(logp: Tensor, centred_scores: Tensor, mask: Tensor, tau: float) -> Tensor:
+    """`functional.pairwise_opmd_loss` in a form that holds when a group is split across packs.
+
+    The scores were centred over whole groups. They sum to zero in each, so the gradient that would flow
+    through the group's mean cancels, and each reply's term needs no other reply.
+    """
+    total = torch.where(mask, logp, 0).sum(1, keepdim=True)
+    residuals = centred_scores[:, :1] - tau * (total - total.detach())
+    return residuals.square() / max(1.0, tau) * mask / mask.sum(1, keepdim=True)

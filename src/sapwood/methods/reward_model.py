@@ -1,0 +1,32 @@
+"""Trains a reward model on pairs, with the Bradley-Terry loss."""
+
+from collections.abc import Sequence
+
+from sapwood import functional
+from sapwood.config.methods import RewardModelSettings
+from sapwood.data.records import Example
+from sapwood.engine.scorer import Scores
+from sapwood.methods.base import Context, Method, Pass, Term, Work
+from sapwood.methods.preference import reward_terms
+from sapwood.models.load import load_classifier
+from sapwood.rewards.model import Pooling
+
+
+class RewardModel(Method):
+    def __init__(self, context: Context) -> None:
+        assert isinstance(context.config.method, RewardModelSettings)
+        self.smoothing = context.config.method.label_smoothing
+        self.policy = context.trainee(load_classifier)
+        # transformers scores a batch only when the config and the tokenizer agree on a padding token.
+        tokenizer = context.data.renderer.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        self.policy.scorer.runner.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        self.pooling = Pooling.of(context.data.renderer, tokenizer.pad_token_id)
+
+    def work(self, examples: Sequence[Example], step: int) -> Work:
+        def terms(scores: Scores) -> dict[str, Term]:
+            chosen, rejected = scores.tokens["score"].view(-1, 2).unbind(1)
+            loss = functional.bradley_terry_loss(chosen, rejected, label_smoothing=self.smoothing)
+            return {"loss": Term(loss, len(examples), weight=1.0), **reward_terms(chosen, rejected, len(examples))}
+
+        return Work([Pass(self.policy.scorer, [self.pooling(example.tree) for example in examples], terms)])

@@ -1,0 +1,99 @@
+import pytest
+
+from sapwood import Config, SapwoodError
+from sapwood.config.load import from_arguments
+from sapwood.config.methods import METHODS
+from sapwood.methods import BUILDERS
+
+BASE = ["model=m", "data=d.jsonl"]
+
+
+def test_short_forms_combine_with_overrides_in_any_order():
+    arguments = ["method=dpo", "method.beta=0.05", "model.precision=fp32", "data.limit=3", *BASE]
+    for order in (arguments, arguments[::-1]):
+        config = from_arguments(order)
+        assert (config.method.name, config.method.beta, config.model.name) == ("dpo", 0.05, "m")
+        assert (config.model.precision, config.data.limit, config.data.train[0].path) == ("fp32", 3, "d.jsonl")
+
+
+def test_overrides_lie_over_a_file(tmp_path):
+    (tmp_path / "run.yaml").write_text("method: {name: dpo, beta: 0.2}\nmodel: m\ndata: d\ntrain: {steps: 9, seed: 1}")
+    config = from_arguments(
+        [str(tmp_path / "run.yaml"), "method=ipo", "train.steps=null", "train.schedule_options.x=1e-6"]
+    )
+    assert (config.method.name, config.method.beta, config.train.steps, config.train.seed) == ("ipo", 0.2, None, 1)
+    assert config.train.schedule_options == {"x": 1e-6}
+
+
+def test_a_reward_takes_options_or_is_a_list():
+    (reward,) = from_arguments([*BASE, "method=grpo", "reward=regex", "reward.options.pattern=a+"]).reward
+    assert (reward.name, reward.options) == ("regex", {"pattern": "a+"})
+    config = from_arguments([*BASE, "method=grpo", "reward=[number, {name: length, weight: 0.5}]"])
+    assert [reward.weight for reward in config.reward] == [1, 0.5]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_recorded_settings_are_valid_input(name):
+    reward = {"reward": "number"} if METHODS[name].kind == "prompts" else {}
+    config = Config(method=name, model="m", data="d.jsonl", **reward)
+    assert Config(**config.record()).model_dump() == config.model_dump()
+
+
+def test_every_method_has_settings_and_a_builder():
+    assert METHODS.keys() == BUILDERS.keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("method=dpoo", "no method 'dpoo'. Did you mean 'dpo'?"),
+        ("method.beta=1", "method: it has no name"),
+        ("method=dpo method.betta=1", "no setting method.betta. Did you mean method.beta?"),
+        ("method=dpo beta=1", "Did you mean method.beta?"),
+        ("method=sft method.beta=1", "sft would ignore method.beta"),
+        ("method=orpo method.reference=r", "orpo would ignore method.reference"),
+        ("method=ipo method.label_smoothing=0.1", "ipo would ignore method.label_smoothing"),
+        ("method=dpo method.reference=r method.reference_free=true", "reference_free would ignore reference"),
+        ("method=dpo rollout.group_size=8", "dpo would ignore rollout.group_size"),
+        ("method=dpo reward=number", "dpo would ignore reward"),
+        ("method=opmd rollout.temperature=0.5", "logged replies"),
+        ("method=opmd method.resample=2", "resample would have no effect"),
+        ("method=grpo reward=number rollout.group_size=1", "rollout.group_size to 2"),
+        ("method=grpo reward=number rollout.temperature=0", "rollout.temperature above 0"),
+        ("method=grpo method.kl_target=0.1", "kl_target would have no effect"),
+        ("method=kto train.batch_size=1", "train.batch_size to 2"),
+        ("lr=1e-5", "Did you mean train.learning_rate?"),
+        ("train.learning_rat=1", "Did you mean train.learning_rate?"),
+        ("train.max_length=5", "Did you mean data.max_length?"),
+        ("trian.steps=1", "Did you mean train?"),
+        ("train.steps=0", "train.steps: input should be greater than 0, not 0"),
+        ("train.steps=true", "train.steps: it needs a number"),
+        ("train.learning_rate=.nan", "train.learning_rate: input should be a finite number"),
+        ("train.schedule=cosin", "'cosine'"),
+        ("train.warmup_steps=1 train.warmup_ratio=0.1", "both set"),
+        ("train=5", "Setting train"),
+        ("model.precision=fp16", "'auto', 'fp32' or 'bf16'"),
+        ("format_version=2", "Upgrade Sapwood"),
+        ("train.steps", "key=value"),
+        ("output=[", "not valid YAML"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_remedy(arguments, words):
+    with pytest.raises(SapwoodError) as raised:
+        from_arguments([*BASE, *arguments.split()])
+    assert words in str(raised.value) and "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("model: m\nmodel: n", "line 2: model is set twice"),
+        ("a: [", "line 1"),
+        ("- 1", "does not hold"),
+        ("data: d", "model is missing"),
+    ],
+)
+def test_a_bad_file(text, words, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(SapwoodError, match=words):
+        from_arguments([str(tmp_path / "run.yaml")])
