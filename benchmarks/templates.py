@@ -74,6 +74,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string", "description
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "zqtool", "parameters": CITY}}]
 SYSTEM, ASK, AGAIN, LAST = says("system", "sys"), says("user", "ask"), says("user", "again"), says("user", "end")
 ROUND = [answers("", calls=["oslo"]), says("tool", "cold"), answers("one")]
+WARM = says("tool", "warm")
 THOUGHTFUL_ROUND = [answers("", "plan", ["oslo"]), says("tool", "cold"), answers("one", "sum")]
 INLINE = {"role": "assistant", "content": "<think>\nThink zqhmm over.\n</think>\n\nSome zqone text."}
 
@@ -95,14 +96,11 @@ CASES = {
     "reasoning in the content": chat(ASK, INLINE, AGAIN, answers("two")),
     "tools": chat(SYSTEM, ASK, *ROUND, AGAIN, answers("two"), tools=TOOLS),
     "tools, pair": pair([ASK], ROUND, [answers("", calls=["rome"])], TOOLS),
-    "tools, two rounds": chat(ASK, *ROUND[:2], answers("", calls=["rome"]), says("tool", "warm"), ROUND[2], tools=TOOLS),
+    "tools, two rounds": chat(ASK, *ROUND[:2], answers("", calls=["rome"]), WARM, ROUND[2], tools=TOOLS),
     "tools, reasoning": chat(ASK, *THOUGHTFUL_ROUND, tools=TOOLS),
-    "tools, two calls at once": chat(
-        ASK, answers("", calls=["oslo", "rome"]), says("tool", "cold"), says("tool", "warm"), answers("one"),
-        tools=TOOLS,
-    ),
+    "tools, two calls at once": chat(ASK, answers("", calls=["oslo", "rome"]), ROUND[1], WARM, ROUND[2], tools=TOOLS),
     "tools, text beside a call": chat(ASK, answers("wait", calls=["oslo"]), *ROUND[1:], tools=TOOLS),
-}  # fmt: skip
+}
 
 
 class Wrong(Exception):

@@ -98,6 +98,10 @@ class TestSeam:
             "[user\na]\n[assistant\n<think>\n«why\n</think>\n\nc]»",
         ]
 
+    def test_also_where_the_template_itself_leaves_it_open(self):
+        renderer = make(template("'<think>' + m.content", lead="'<think>'"))
+        assert shown(renderer, chat(user("a"), assistant("b"))) == ["[user\na]\n[assistant\n<think>«\n</think>\n\nb]»"]
+
     def test_reasoning_in_the_content_survives_a_template_that_cuts_it(self):
         record = chat(user("a"), assistant("<think>\nwhy\n</think>\n\nb"))
         assert shown(make(kit.OPENS_THINK), record) == ["[user\na]\n[assistant\n<think>\n«why\n</think>\n\nb]»"]

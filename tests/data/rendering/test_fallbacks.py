@@ -105,6 +105,7 @@ def test_a_turn_of_calls_may_have_its_own_end_token():
 
 
 ONE_CALL = template("m.tool_calls[0].function | tojson if m.tool_calls else m.content")
+MARKS_ONCE = template("'<calls>' * (loop.index == 2) + m.tool_calls | tojson if m.tool_calls else m.content")
 FIRST_SYSTEM = template().replace("in messages", "in messages if m.role != 'system' or m is sameas messages[0]")
 
 
@@ -114,6 +115,7 @@ FIRST_SYSTEM = template().replace("in messages", "in messages if m.role != 'syst
         (ONE_CALL, [user("a"), calls({}, {})], "tool call 2 in message 2"),
         (ONE_CALL, [user("a"), calls({}, text="a")], "the text beside the tool calls in message 2"),
         (ONE_CALL, [user("a"), calls({}, text="a", weight=0), result("r"), assistant("b")], "the text beside"),
+        (MARKS_ONCE, [user("a"), calls({}), result("r"), calls({})], "<calls>, which opens"),
         (FIRST_SYSTEM, [system("a"), user("a"), system("a"), assistant("b")], "the system message in message 3"),
         (template("m.content.split('|')[0]"), [user("a"), assistant("kept|gone")], "part of the text in message 2"),
     ],

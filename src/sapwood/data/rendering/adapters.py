@@ -162,7 +162,7 @@ CALLS_AS_TEXT = Adapter(
     {%- set text %}
         {{- message.content or '' }}
         {%- for call in message.tool_calls %}
-            {{- '\n' if message.content or not loop.first else '' }}
+            {{- '\n' if not loop.first or (message.content and message.content[-1] != '\n') else '' }}
             {%- set written = {'name': call.function.name, 'arguments': call.function.arguments} %}
             {{- '<tool_call>\n' + written | tojson + '\n</tool_call>' }}
         {%- endfor %}

@@ -1,38 +1,24 @@
 """Lays a chat record out as paths of text, with each trained turn after the prompt that it is served with."""
 
-import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sapwood.data.records import Kind, Record, RowError
-from sapwood.data.rendering import probes
 from sapwood.data.rendering.controls import Escaper
-from sapwood.data.rendering.coverage import Coverage, check_text
+from sapwood.data.rendering.coverage import check_text
 from sapwood.data.rendering.dialect import Dialect
 from sapwood.data.rendering.encoder import Piece
-from sapwood.data.rendering.endings import Endings
-from sapwood.data.rendering.reasoning import FIELDS, Reasoning, find_reasoning
-from sapwood.data.rendering.template import Chat, Template, Tools, unread_option, variables
+from sapwood.data.rendering.modes import Mode, Modes
+from sapwood.data.rendering.reasoning import FIELDS
+from sapwood.data.rendering.template import Chat, Tools
 from sapwood.data.rendering.turns import TurnWriter
 from sapwood.data.rendering.windows import write_turns
 
 Path = list[Piece]
 
-_SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking", "reasoning": True}
-_MOST_MODES = 256
 _TURNS_AT_ONCE = 16
-
-
-@dataclass(frozen=True)
-class _Mode:
-    """The template under one set of options."""
-
-    stock: TurnWriter  # quicker, and the same for a chat that needs no adapter
-    adapted: TurnWriter
-    reasoning: Reasoning
-    coverage: Coverage
 
 
 @dataclass(frozen=True)
@@ -40,7 +26,7 @@ class _Row:
     """A record on its way through the template."""
 
     writer: TurnWriter
-    mode: _Mode
+    mode: Mode
     tools: Tools
     escaper: Escaper
     warnings: list[str]
@@ -67,14 +53,10 @@ class _Row:
         return escaped
 
 
+@dataclass(frozen=True)
 class ChatLayout:
-    def __init__(self, template: Template, dialect: Dialect, endings: Endings, stops: Collection[str]) -> None:
-        self._template = template
-        self._adapted = template.preceded_by(dialect.preamble)
-        self._dialect = dialect
-        self._endings = endings
-        self._stops = stops
-        self._modes: dict[str, _Mode] = {}
+    modes: Modes
+    dialect: Dialect
 
     def paths(
         self, record: Record, kind: Kind, escaper: Escaper, too_long: Callable[[str], bool], warnings: list[str]
@@ -97,57 +79,11 @@ class ChatLayout:
     def _row(self, record: Record, replies: list[Chat], escaper: Escaper, warnings: list[str]) -> _Row:
         said = [message for reply in replies for message in reply]
         trained = [message for message in said if message["role"] == "assistant" and message.get("weight", 1)]
-        mode = self._mode_for(escaper.value(record.template_options), trained, warnings)
+        mode = self.modes.choose(escaper.value(record.template_options), trained, warnings)
         tools = escaper.value(record.tools) or None
-        needed = self._dialect.needed([*_messages(record.prompt), *said], tools)
+        needed = self.dialect.needed([*_messages(record.prompt), *said], tools)
         warnings += [adapter.warning for adapter in needed if adapter.warning]
         return _Row(mode.adapted if needed else mode.stock, mode, tools, escaper, warnings)
-
-    def _mode_for(self, options: Mapping[str, Any], trained: Chat, warnings: list[str]) -> _Mode:
-        """The mode for a row's options, with thinking switched on if its replies reason and nobody said not to."""
-        if options and (fault := unread_option(options, self._template.source)):
-            raise RowError(f"chat_template_kwargs: {fault}")
-        mode = self._mode(options)
-        is_able = mode.reasoning.in_answers in FIELDS and not mode.reasoning.muted
-        if is_able or not any(mode.reasoning.split(message)[0].strip() for message in trained):
-            return mode
-        free = variables(self._template.source) - {*options, *self._template.options}
-        for name, value in _SWITCHES.items():
-            if name not in free:
-                continue
-            switched = self._mode({**options, name: value})
-            if not switched.reasoning.muted and (mode.reasoning.muted or switched.reasoning.in_answers in FIELDS):
-                warnings.append(
-                    f"Rows with reasoning are rendered with {name}={json.dumps(value)}, because the chat template "
-                    "leaves no room for it otherwise. Serve the model with that option to make it reason."
-                )
-                return switched
-        if mode.reasoning.muted:
-            raise RowError(
-                "a reply has reasoning, but the chat template's generation prompt turns thinking off. "
-                "Remove the reasoning, or turn thinking on in data.template_options."
-            )
-        return mode
-
-    def _mode(self, options: Mapping[str, Any]) -> _Mode:
-        key = repr(options) if options else ""
-        if key not in self._modes:
-            if len(self._modes) >= _MOST_MODES:
-                self._modes.clear()
-            self._modes[key] = self._new_mode(options)
-        return self._modes[key]
-
-    def _new_mode(self, options: Mapping[str, Any]) -> _Mode:
-        stock, adapted = (template.with_options(options) for template in (self._template, self._adapted))
-        reasoning = find_reasoning(adapted)
-        lead = probes.after(adapted.attempt([probes.ASKS], prompt=True), probes.QUESTION)
-        talks = adapted.attempt([probes.ASKS, {**probes.CALLS, "content": probes.ANSWER}], [probes.TOOL])
-        return _Mode(
-            TurnWriter(stock, reasoning.block, self._endings, self._stops, lead),
-            TurnWriter(adapted, reasoning.block, self._endings, self._stops, lead),
-            reasoning,
-            Coverage(keeps_text_beside_calls=probes.ANSWER in talks),
-        )
 
 
 def _messages(content: object) -> Chat:

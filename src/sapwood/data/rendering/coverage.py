@@ -61,7 +61,17 @@ class Coverage:
             for tag, name in parts.items():
                 if tag not in text and (is_reply or name not in may_fade):
                     return f"{name} in message {index + 1}"
+            if is_reply and "tool_calls" in message and (marker := _missing_marker(writer, text)):
+                return f"{marker}, which opens its first turn of tool calls, in message {index + 1}"
         return None
+
+
+def _missing_marker(writer: TurnWriter, reply: str) -> str | None:
+    """A marker that a parser needs before a call. DeepSeek R1's template writes it only once in a chat."""
+    first = writer.template.attempt([probes.ASKS, probes.CALLS], [probes.TOOL])
+    opening = probes.after(first, probes.QUESTION, probes.CALL["function"]["name"])
+    markers = [marker for marker in re.findall(r"<[^<>\s]*call[^<>\s]*>", opening) if marker not in reply]
+    return markers[0] if markers else None
 
 
 def check_text(content: str, prompt: str, reply: str, number: int) -> None:

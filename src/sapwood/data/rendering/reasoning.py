@@ -32,6 +32,9 @@ class Block:
     def is_open(self, text: str) -> bool:
         return text.rfind(self.open) > text.rfind(self.close)
 
+    def ends_open(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith((self.open, self.open + self.label.rstrip()))
+
     def without_opening(self, reply: str) -> str:
         return re.sub(rf"\A\s*{re.escape(self.open)}(?:{re.escape(self.label)})?", "", reply)
 
@@ -41,11 +44,8 @@ class Block:
         return answer.lstrip("\n") if closed and not head.strip() else reply
 
     def splice(self, reasoning: str, prompt: str, reply: str) -> str:
-        """Puts reasoning at the head of a reply that was rendered without it."""
-        if not prompt.rstrip().endswith((self.open, self.open + self.label.rstrip())):
-            return self.wrap(reasoning) + self.without_empty(reply)
-        closes = reply.lstrip().startswith(self.close)
-        return reasoning + (reply if closes else self.closing + reply)
+        """Puts reasoning at the head of a reply that has none, and that closes any block open in the prompt."""
+        return reasoning + reply if self.ends_open(prompt) else self.wrap(reasoning) + self.without_empty(reply)
 
     def shield(self, text: str) -> str:
         """Hides the tags from a template that would cut the text at them. `unshield` brings them back."""

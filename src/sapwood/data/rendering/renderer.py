@@ -19,6 +19,7 @@ from sapwood.data.rendering.dialect import find_dialect
 from sapwood.data.rendering.encoder import Encoder, Piece, reset
 from sapwood.data.rendering.endings import find_endings
 from sapwood.data.rendering.limits import Rendered, Truncation, fit
+from sapwood.data.rendering.modes import Modes
 from sapwood.data.rendering.template import Template, clock_preamble, defaults_preamble, unread_option
 from sapwood.data.rendering.vocabulary import Vocabulary
 from sapwood.errors import SapwoodError
@@ -105,7 +106,7 @@ class Renderer:
         self._controls = any_of(controls)
         self._frame = vocabulary.frame
         self._encoder = Encoder(tokenizer.backend_tokenizer, delimiters, controls)
-        self._chats = ChatLayout(stock, dialect, endings, {*vocabulary.declared, *ends})
+        self._chats = ChatLayout(Modes(stock, dialect, endings, {*vocabulary.declared, *ends}), dialect)
 
     @classmethod
     def load(

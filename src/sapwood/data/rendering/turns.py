@@ -36,6 +36,10 @@ class TurnWriter:
             reply = _continue(self.lead, whole[len(prompt) - len(self.lead) :], self.block)
         else:
             reply = _continue(*self._tails(context, shielded, tools), self.block)
+        # An answer that stayed inside the block would be served as reasoning, with no answer after it.
+        is_inside = self.block.ends_open(prompt) and self.block.close not in reply
+        if is_inside and not message["content"].lstrip().startswith(self.block.open):
+            reply = self.block.closing + reply
         if SPLICED in message:
             reply = self.block.splice(message[SPLICED], prompt, reply)
         return self._ending(message).close(reply, self.stops)
@@ -82,8 +86,8 @@ def _tag_end(message: Mapping[str, Any]) -> dict[str, Any]:
 def _continue(served: str, finished: str, block: Block) -> str:
     """The reply, where the generation prompt `served` is not how the `finished` turn begins.
 
-    The prompt stands. The reply is the rest of the turn from where the two part, with its reasoning block
-    made to agree with the prompt's.
+    The prompt stands. The reply is the rest of the turn from where the two part, less any reasoning
+    tags that the prompt has written already.
     """
     shared = 0
     for ours, theirs in zip(_UNITS.finditer(served), _UNITS.finditer(finished), strict=False):
@@ -92,6 +96,5 @@ def _continue(served: str, finished: str, block: Block) -> str:
         shared = ours.end()
     extra, reply = served[shared:], finished[shared:]
     if block.is_open(served):
-        reply = block.without_opening(reply)
-        return reply if block.close in reply else block.closing + reply
+        return block.without_opening(reply)
     return block.without_empty(reply) if block.close in extra else reply
