@@ -65,6 +65,8 @@ def test_every_method_has_settings_and_a_builder():
         ("lr=1e-5", "Did you mean train.learning_rate?"),
         ("train.learning_rat=1", "Did you mean train.learning_rate?"),
         ("train.max_length=5", "Did you mean data.max_length?"),
+        ("data.train.path=x data.train.tims=2", "Did you mean data.train.times?"),
+        ("method=grpo reward=number reward.wieght=2", "Did you mean reward.weight?"),
         ("trian.steps=1", "Did you mean train?"),
         ("train.steps=0", "train.steps: input should be greater than 0, not 0"),
         ("train.steps=true", "train.steps: it needs a number"),

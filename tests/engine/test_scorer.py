@@ -114,7 +114,7 @@ def test_a_large_group_needs_no_square_mask(monkeypatch):
     monkeypatch.setattr(attention, "_bias", lambda seen, dtype: sizes.append(seen.numel()) or bias(seen, dtype))
     tree = Tree(tuple(Branch.reply([3] * 50, [first] * 20) for first in range(4, 204)))
     (scores,) = scorer([tree])
-    assert scores.size == 50 + 200 * 20
+    assert scores.size == 50 + 200 * 19  # a branch's last token does not run
     assert sum(sizes) < scores.size * (50 + attention.SHORT_BLOCK)
 
 

@@ -139,6 +139,13 @@ def test_the_saved_model_loads_with_its_template_and_stop_tokens(train, tmp_path
     assert tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :]) == "red cat<|im_end|>"
 
 
+def test_a_fallback_that_training_used_is_saved_with_the_template(train):
+    tools = [{"type": "function", "function": {"name": "lookup_cats", "parameters": {}}}]
+    run = train({"data": [row | {"tools": tools} for row in steps.pairs(2)]})
+    tokenizer = AutoTokenizer.from_pretrained(run.output / "model")
+    assert "lookup_cats" in tokenizer.apply_chat_template(steps.pairs(1)[0]["prompt"], tools=tools, tokenize=False)
+
+
 def test_a_generation_config_that_transformers_will_not_save_costs_no_run(train, tmp_path):
     model = save_model(tmp_path / "model")
     (tmp_path / "model/generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')

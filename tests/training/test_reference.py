@@ -28,7 +28,7 @@ def scored(monkeypatch):
 def test_only_valid_entries_are_reused(train, scored, tmp_path):
     def first_loss(output, rows=4, **model):
         layer = {"model": {"name": str(tmp_path / "model"), **model}, "data": steps.pairs(rows)}
-        return train(layer, output=output).metrics[0]["loss"]
+        return train(layer, {"method": {"reference": layer["model"]["name"]}}, output=output).metrics[0]["loss"]
 
     save_model(tmp_path / "model")
     assert (first_loss("two", 2), scored()) == (pytest.approx(math.log(2)), 2)
@@ -46,14 +46,26 @@ def test_only_valid_entries_are_reused(train, scored, tmp_path):
 
 def test_a_damaged_entry_is_computed_again(train, scored, cache):
     expected = train().metrics[-1]["loss"]
-    (path,) = cache.glob("scores/*/*.json")
-    path.write_text(path.read_text().replace("-", "-1", 1))
-    assert (train(output="again").metrics[-1]["loss"], scored()) == (expected, 20)
+    for path in cache.glob("scores/*/*.json"):
+        path.write_text(path.read_text().replace("-", "-1", 1))
+    assert (train(output="again").metrics[-1]["loss"], scored()) == (expected, 2 * 6)
 
 
 def test_only_the_rows_that_the_steps_reach_are_scored(train, scored):
-    train({"train": {"steps": 1}})
-    assert scored() == 4
+    train({"train": {"steps": 2, "cache_only": True}})
+    assert scored() == 8
+
+
+def test_passes_before_the_first_update_are_their_own_reference(train, scored, tiny_model, tmp_path, monkeypatch):
+    layer = {"data": {"eval": steps.pairs(3, start=20)}, "train": {"eval_every": 1}}
+    run = train(layer)
+    assert scored() == 6
+    train(layer, {"train": {"cache_only": True}}, output="cached")
+    assert scored() == 0
+    monkeypatch.setenv("SAPWOOD_CACHE", str(tmp_path / "empty"))
+    separate = train(layer, {"method": {"reference": tiny_model}}, output="separate")
+    assert scored() == 13
+    assert [line | {"seconds": 0} for line in run.metrics] == [line | {"seconds": 0} for line in separate.metrics]
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto"])

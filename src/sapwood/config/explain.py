@@ -35,8 +35,8 @@ FOREIGN_NAMES = {
 def explain(error: ValidationError, keys: list[str], method: str) -> str:
     # A misspelt key often causes the other faults, such as a missing one.
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    # pydantic also puts the members of a union into the location.
-    key = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
+    # pydantic also puts places in a list, and the members of a union, into the location.
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str) and "[" not in part)
     if fault["type"] == "extra_forbidden":
         return _unknown(key, keys, method)
     if fault["type"] == "missing":
@@ -57,7 +57,7 @@ def _unknown(key: str, keys: list[str], method: str) -> str:
             f"The method {method} would ignore {key}, which is for {', '.join(users)}. "
             f"Remove it. The keys of {method} are: {', '.join(siblings)}."
         )
-    leaves = {known.rpartition(".")[2]: known for known in keys} | siblings
+    leaves = {known.rpartition(".")[2]: known for known in keys if known.count(".") < 2} | siblings
     leaves |= {foreign: ours for foreign, ours in FOREIGN_NAMES.items() if ours in keys and foreign not in leaves}
     nearest = [leaf] if leaf in leaves else get_close_matches(leaf, siblings, 1) or get_close_matches(leaf, leaves, 1)
     if nearest:

@@ -5,11 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationError, field_validator, model_validator
 
-from sapwood.config.data import DataSettings
+from sapwood.config.data import DataSettings, Source
 from sapwood.config.explain import explain
 from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, PairwiseOPMDSettings
 from sapwood.config.model import Location, ModelSettings
-from sapwood.config.rewards import RewardList
+from sapwood.config.rewards import RewardList, RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.section import Section
 from sapwood.config.train import TrainSettings
@@ -66,9 +66,10 @@ class Config(Section):
     @classmethod
     def known_keys(cls, method: str) -> Iterator[str]:
         """Every dotted key that goes with `method`."""
-        for name, field in cls.model_fields.items():
-            yield name
-            section = METHODS.get(method, MethodSettings) if name == "method" else field.annotation
+        sections = {name: field.annotation for name, field in cls.model_fields.items()}
+        yield from sections
+        sections |= {"data.train": Source, "data.eval": Source, "reward": RewardSettings}
+        for name, section in (sections | {"method": METHODS.get(method, MethodSettings)}).items():
             yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))
 
     @field_validator("method", mode="before")

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import islice
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from sapwood.config.data import DataSettings, Reading, Source
 from sapwood.data import mixing, totals
@@ -50,6 +51,11 @@ class Prepared:
     def fingerprint(self) -> str:
         """Changes when any training or held-out example does, or their order."""
         return digest(self.kind, *(e.table.content_keys(e.units).tobytes() for e in (self.train, self.eval)))
+
+    @property
+    def tokenizer_to_save(self) -> PreTrainedTokenizerBase:
+        parts = self.train.table.parts
+        return self.renderer.tokenizer_to_save(said for part in parts for said in part.store.summary.warnings)
 
     def totals(self) -> list[str]:
         lines = totals.total_lines(self.kind, self.train, self.eval, self.max_length)

@@ -21,9 +21,7 @@ class Message(TypedDict):
     role: str  # system, developer, user, assistant or tool
     content: str
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[
-        list[dict[str, Any]]
-    ]  # {"type": "function", "function": {"name", "arguments": {...}}}
+    tool_calls: NotRequired[list[dict[str, Any]]]  # {"type": "function", "function": {"name", "arguments": {...}}}
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
     weight: NotRequired[float]  # of an assistant turn in the loss: 1 when absent, and 0 leaves it untrained

@@ -117,8 +117,14 @@ class Scorer:
             for members in group([trees[index] for index in indices], self.budget):
                 yield [indices[member] for member in members]
 
+    def _run(self, branches: list[Branch], ask: Ask) -> States:
+        # A branch's last token predicts nothing. It runs only where something else depends on it.
+        if self.runner.model.can_generate() and not ask.balance and self.runner.regime_boundary is None:
+            branches = [Branch(branch.ids[:-1], branch.trained[:-1]) for branch in branches]
+        return self.runner(branches, routers=ask.balance)
+
     def _score(self, branches: list[Branch], rows: list[int], ask: Ask) -> Scores:
-        states = self.runner(branches, routers=ask.balance)
+        states = self._run(branches, ask)
         counts = torch.tensor([branch.trained_count for branch in branches])
         mask = (torch.arange(int(counts.max())) < counts[:, None]).to(self.device)
         if self.runner.model.can_generate():
@@ -141,7 +147,7 @@ class Scorer:
         statistics: dict[str, head.Statistic] = {"entropy": head.entropy} if ask.entropy else {}
         if ask.kl_to is not None:
             with torch.no_grad():
-                other = ask.kl_to.runner(branches)
+                other = ask.kl_to._run(branches, Ask())
             matching = other.values[_sources(other, branches)[firsts]]
             statistics["kl"] = head.kl_to(ask.kl_to.runner.head, matching, ask.temperature)
         vocabulary = self.runner.model.config.get_text_config().vocab_size
@@ -159,4 +165,4 @@ class Scorer:
 def _sources(states: States, branches: list[Branch]) -> Indices:
     """For each trained token, branch after branch, the position that predicts it."""
     pairs = zip(states.paths, branches, strict=True)
-    return np.concatenate([path[:-1][branch.trained[1:]] for path, branch in pairs])
+    return np.concatenate([path[np.flatnonzero(branch.trained) - 1] for path, branch in pairs])

@@ -68,7 +68,9 @@ class Context:
     placement: Placement
     data: Prepared
     steps: int
-    upcoming: Callable[[str], Iterable[Sequence[Example]]]  # every batch to come, shown as the named task
+    start: int  # the steps that a resumed run has behind it
+    # Every batch to come, shown as the named task. The flag leaves out those that run before the first update.
+    upcoming: Callable[[str, bool], Iterable[Sequence[Example]]]
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         train = self.config.train

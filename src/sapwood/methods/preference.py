@@ -1,6 +1,6 @@
 """Preference tuning on pairs. A loss is one function of `Pairs`, and one line in `LOSSES`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from sapwood.data.records import Example
 from sapwood.engine.scorer import Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Work
 from sapwood.methods.reference import Reference, policy_and_reference
+from sapwood.trees.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -76,20 +77,45 @@ class Preference(Method):
         self.reference: Reference | None = None
         if isinstance(settings, IPOSettings) and not settings.reference_free:
             self.policy, self.reference = policy_and_reference(
-                context, settings.reference, lambda examples: [[example.tree for example in examples]]
+                context,
+                settings.reference,
+                lambda examples: [[example.tree for example in examples]],
+                reuse_first_passes=True,
             )
             self.reference_key = self.reference.key
         else:
             self.policy = context.trainee()
 
     def work(self, examples: Sequence[Example], step: int) -> Work:
-        scorer, trees = self.policy.scorer, [example.tree for example in examples]
-        count = len(trees)
-        references = self.reference(trees, scorer.device) if self.reference else torch.zeros(2 * count)
-        references = references.to(scorer.device)
+        return self._work(examples, has_moved=step > 1)
+
+    def held_out(self, examples: Sequence[Example], step: int) -> Work:
+        return self._work(examples, has_moved=step > 0)
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:
+        if self.reference:
+            self.reference.cache.save()
+
+    def _references(self, trees: list[Tree], scores: Scores, has_moved: bool) -> Tensor:
+        """The reference's summed log-probability for each branch of a pack."""
+        own, packed = scores.logp.detach().sum(1), [trees[row // 2] for row in scores.rows[::2].tolist()]
+        if self.reference is None:
+            return torch.zeros_like(own)
+        if has_moved or not self.reference.at_start:
+            return self.reference(packed, own.device)
+        for tree, sums in zip(packed, own.view(-1, 2).tolist(), strict=True):
+            self.reference.keep(tree, sums)
+        return own
+
+    def _work(self, examples: Sequence[Example], has_moved: bool) -> Work:
+        trees, count = [example.tree for example in examples], len(examples)
 
         def terms(scores: Scores) -> dict[str, Term]:
-            logp, reference, lengths = scores.logp.sum(1), scores.select(references), scores.mask.sum(1)
+            logp, reference, lengths = (
+                scores.logp.sum(1),
+                self._references(trees, scores, has_moved),
+                scores.mask.sum(1),
+            )
             sums, means = Pairs.of(logp, reference), Pairs.of(logp / lengths, reference / lengths)
             loss, used = LOSSES[self.settings.name](sums, means, self.settings)
             chosen = self.settings.beta * (used.chosen - used.ref_chosen)
@@ -101,7 +127,7 @@ class Preference(Method):
                 "logprob_rejected": Term(sums.rejected, count),
             }
 
-        return Work([Pass(scorer, trees, terms)])
+        return Work([Pass(self.policy.scorer, trees, terms)])
 
 
 def reward_terms(chosen: Tensor, rejected: Tensor, count: int) -> dict[str, Term]:

@@ -23,35 +23,47 @@ Needs = Callable[[Sequence[Example]], Sequence[Sequence[Tree]]]
 class Reference:
     key: str
     cache: ScoreCache
+    at_start: bool  # whether the passes before the first update are to supply their own reference scores
 
     def __call__(self, trees: Sequence[Tree], device: torch.device) -> Tensor:
         """Each branch's summed log-probability: [branches]."""
         return torch.tensor([score for tree in trees for score in self.cache[_key(tree)]], device=device)
 
+    def keep(self, tree: Tree, sums: list[float]) -> None:
+        if _key(tree) not in self.cache:
+            self.cache[_key(tree)] = sums
 
-def policy_and_reference(context: Context, name: str | None, needs: Needs) -> tuple[Trainee, Reference]:
-    """The model to train, and the scores of the model `name`, or else its own before it has moved."""
+
+def policy_and_reference(
+    context: Context, name: str | None, needs: Needs, *, reuse_first_passes: bool = False
+) -> tuple[Trainee, Reference]:
+    """The model to train, and the scores of the model `name`, or else its own before it has moved.
+
+    Until its first update the policy is its own reference. With `reuse_first_passes`, the held-out rows and
+    those of step 1 are then not run twice: the caller takes their scores from the policy, and `keep`s them.
+    """
     if name is None:
-        policy = context.trainee()
-        return policy, _score(context, policy.scorer, needs)
+        policy, config = context.trainee(), context.config
+        at_start = reuse_first_passes and not (context.start or config.model.dropout or config.train.cache_only)
+        return policy, _score(context, policy.scorer, needs, at_start)
     context.check_vocabulary(name, "method.reference")
-    reference = _score(context, context.scorer(load_language_model(name, context.placement)), needs)
+    reference = _score(context, context.scorer(load_language_model(name, context.placement)), needs, False)
     gc.collect()  # the reference leaves memory before the policy comes in
     return context.trainee(), reference
 
 
-def _score(context: Context, scorer: Scorer, needs: Needs) -> Reference:
+def _score(context: Context, scorer: Scorer, needs: Needs, at_start: bool) -> Reference:
     key = fingerprint(scorer.runner.model)
     cache = ScoreCache(key)
     try:
-        for examples in context.upcoming("Reference scores"):
+        for examples in context.upcoming("Reference scores", at_start):
             for trees in needs(examples):
                 missing = [tree for tree in trees if _key(tree) not in cache]
                 for tree, sums in zip(missing, scorer.sums(missing), strict=True):
                     cache[_key(tree)] = sums
     finally:
         cache.save()
-    return Reference(key, cache)
+    return Reference(key, cache, at_start)
 
 
 def _key(tree: Tree) -> str:

@@ -41,7 +41,7 @@ class Terminal(Listener):
         if self._console.is_terminal:
             self._bars.update(bar, completed=done, status=status)
             self._bars.start()
-        elif done > first and now - self._last_line > SECONDS_BETWEEN_LINES:
+        elif first < done < total and now - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = now
             self.note(f"{task} {done}/{total}  {status}")
         if done == total:
@@ -74,13 +74,14 @@ def _headline(metrics: Mapping[str, Any], prefix: str) -> str:
     return ", ".join(f"{key} {_number(metrics[prefix + key])}" for key in HEADLINE if prefix + key in metrics)
 
 
-class _Warnings(logging.Handler):
+class _Messages(logging.Handler):
     def __init__(self, console: Console) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self._console = console
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(f"Warning: {record.getMessage()}", style="yellow", soft_wrap=True)
+        prefix, style = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
+        self._console.print(prefix + record.getMessage(), style=style, soft_wrap=True)
 
 
 @contextmanager
@@ -94,16 +95,19 @@ def terminal() -> Iterator[Terminal]:
         TextColumn("{task.fields[status]}"),
     )
     bars = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
-    logger, handler = logging.getLogger("sapwood"), _Warnings(console)
+    logger, handler = logging.getLogger("sapwood"), _Messages(console)
     verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
+    level = logger.level
+    logger.setLevel(level or logging.INFO)
     logger.addHandler(handler)
     try:
         yield Terminal(console, bars)
     finally:
         bars.stop()
         logger.removeHandler(handler)
+        logger.setLevel(level)
         transformers_logging.set_verbosity(verbosity)
         if had_bars:
             transformers_logging.enable_progress_bar()

@@ -1,6 +1,7 @@
 """One run from start to end: check everything, build the method, loop, and save the model."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,6 +15,7 @@ from sapwood.methods import BUILDERS
 from sapwood.methods.base import Context
 from sapwood.models.save import save_model
 from sapwood.runtime.device import place
+from sapwood.runtime.heap import reusing_memory
 from sapwood.training import checkpoints, settings
 from sapwood.training.batches import Batches
 from sapwood.training.events import Listener
@@ -41,7 +43,7 @@ def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
 def run(config: Config, listener: Listener) -> Run:
     settings.check_trainable(config)
     output = settings.output_folder(config)
-    with RunFolder(output) as folder:
+    with RunFolder(output) as folder, ExitStack() as stack:
         if folder.saved is not None:
             config = settings.resumed(config, folder.saved, output)
         placement, data = place(config.model), prepare_data(config)
@@ -55,13 +57,15 @@ def run(config: Config, listener: Listener) -> Run:
         for line in data.totals():
             listener.note(line)
 
-        def upcoming(task: str) -> Iterable[Sequence[Example]]:
-            steps, held_out = range(state.step + 1, batches.steps + 1), range(batches.held_out_count)
+        def upcoming(task: str, after_first_update: bool) -> Iterable[Sequence[Example]]:
+            steps = range(state.step + 1 + after_first_update, batches.steps + 1)
+            held_out = range(0 if after_first_update else batches.held_out_count)
             examples = chain(map(batches.train, steps), map(batches.held_out, held_out))
             return listener.track(task, examples, len(steps) + len(held_out))
 
+        stack.enter_context(reusing_memory(placement.device))
         assert config.method is not None
-        method = BUILDERS[config.method.name](Context(config, placement, data, batches.steps, upcoming))
+        method = BUILDERS[config.method.name](Context(config, placement, data, batches.steps, state.step, upcoming))
         if config.train.cache_only:
             listener.note("The caches are built. Run again without train.cache_only to train.")
             return Run(output, [])
@@ -75,7 +79,7 @@ def run(config: Config, listener: Listener) -> Run:
         listener.note(_plan(loop, placement.precision))
         loop.run()
         optimizers["policy"].release()
-        save_model(method.policy.scorer.runner.model, data.renderer.tokenizer, data.renderer.stop_ids, folder.model)
+        save_model(method.policy.scorer.runner.model, data.tokenizer_to_save, data.renderer.stop_ids, folder.model)
         folder.write_status(data.fingerprint, batches.steps)
         listener.finished(str(output), folder.metrics())
         return Run(output, folder.metrics())

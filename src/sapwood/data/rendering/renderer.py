@@ -2,7 +2,7 @@
 
 import copy
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -88,6 +88,8 @@ class Renderer:
         dialect = find_dialect(stock)
         adapted = stock.preceded_by(dialect.preamble)
         self.tokenizer.chat_template = defaults_preamble(options) + dialect.preamble + source
+        self._bare_template = defaults_preamble(options) + source
+        self._fallback_warnings = {adapter.warning for adapter in dialect.adapters if adapter.warning}
 
         endings = find_endings(adapted, vocabulary.special, vocabulary.declared, vocabulary.eos)
         ends = (endings.answer.token, endings.call.token)
@@ -127,6 +129,13 @@ class Renderer:
             vocabulary_size=_declared(config, ("vocab_size",)),
             stop_ids=hub.declared_stop_ids(model, config),
         )
+
+    def tokenizer_to_save(self, warnings: Iterable[str]) -> PreTrainedTokenizerBase:
+        """The tokenizer for a model whose rows gave these warnings. Its template gains fallbacks only if they did."""
+        tokenizer = copy.copy(self.tokenizer)
+        if self._fallback_warnings.isdisjoint(warnings):
+            tokenizer.chat_template = self._bare_template
+        return tokenizer
 
     @cached_property
     def fingerprint(self) -> str:

@@ -21,9 +21,9 @@ class Rule:
 
 RULES = (
     Rule(
-        "no_signal", 0.999, 1,
-        "no reply scored differently from its baseline, so there is no signal to learn from. If this goes on, check "
-        "the rewards in samples.jsonl, or raise rollout.group_size or rollout.temperature",
+        "no_signal", 0.999, 3,
+        "no recent reply scored differently from its baseline, so there is no signal to learn from. Unless the task "
+        "is solved, check the rewards in samples.jsonl, or raise rollout.group_size or rollout.temperature",
     ),
     Rule("no_signal", 0.9, 10, "{value:.0%} of recent groups gave no signal. The prompts are too easy or too hard"),
     Rule("reward_spread", 1e-12, 3, "every recent step gave all its replies one score. Check the reward", below=True),
@@ -32,7 +32,7 @@ RULES = (
     Rule("entropy", 0.02, 5, "the entropy has fallen to {value:.3f}, so the replies barely vary", below=True),
     Rule("kl", 2.0, 1, "the KL to the starting policy is {value:.2f} a token. Raise method.kl_coefficient"),
     Rule("clip_fraction", 0.3, 3, "{value:.0%} of tokens are clipped. Lower method.updates or train.learning_rate"),
-    Rule("sampler_gap", 0.1, 3, "sampling and training differ by {value:.2f} in log-probability. Try model.precision=fp32"),
+    Rule("sampler_gap", 0.1, 3, "sampler and trainer differ by {value:.2f} nats a token. Try model.precision=fp32"),
 )  # fmt: skip
 
 

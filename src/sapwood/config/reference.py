@@ -1,0 +1,69 @@
+"""Writes the settings reference from the fields' own descriptions: `python -m sapwood.config.reference`."""
+
+import json
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from sapwood.config.data import DataSettings, Reading, Source
+from sapwood.config.methods import METHODS
+from sapwood.config.model import ModelSettings
+from sapwood.config.rewards import RewardSettings
+from sapwood.config.rollout import RolloutSettings
+from sapwood.config.root import Config
+from sapwood.config.train import TrainSettings
+
+INTRODUCTION = """# Settings
+
+<!-- Generated: python -m sapwood.config.reference > docs/settings.md -->
+
+A command takes an optional YAML file and then `key=value` overrides, whose values are read as YAML.
+`method`, `model`, `data` and `reward` have short forms, which combine with overrides:
+`method=dpo method.beta=0.05`. An unknown key, or one that the method would ignore, is an error.
+"""
+
+SECTIONS = {
+    "Top level": {key: field for key, field in Config.model_fields.items() if field.description},
+    "`model`": ModelSettings.model_fields,
+    "`data`": dict(sorted(DataSettings.model_fields.items(), key=lambda item: item[0] in Reading.model_fields)),
+    "A source in `data.train` or `data.eval`": {
+        key: field for key, field in Source.model_fields.items() if key not in Reading.model_fields
+    },
+    "`train`": TrainSettings.model_fields,
+    "`rollout`": RolloutSettings.model_fields,
+    "`reward`": RewardSettings.model_fields,
+}
+
+
+def markdown() -> str:
+    return "\n".join([INTRODUCTION, *_method_table(), *(line for title in SECTIONS for line in _table(title))])
+
+
+def _table(title: str) -> Iterator[str]:
+    yield f"## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
+    yield from (f"| {_cells(key, field)} |" for key, field in SECTIONS[title].items())
+    yield ""
+
+
+def _method_table() -> Iterator[str]:
+    users: dict[str, list[str]] = {}
+    for name, settings in METHODS.items():
+        for key, field in settings.model_fields.items():
+            users.setdefault(_cells(key, field), []).append(name)
+    yield "## `method`\n\n| Key | Default | Meaning | Methods |\n|---|---|---|---|"
+    for cells, names in users.items():
+        yield f"| {cells} | {'all' if len(names) == len(METHODS) else ', '.join(names)} |"
+    yield ""
+
+
+def _cells(key: str, field: FieldInfo) -> str:
+    default = "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+    literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
+    choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
+    meaning = f"{field.description} One of {', '.join(choices)}." if choices else field.description
+    return f"`{key}` | {default.replace(chr(34), '')} | {meaning}"
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")

@@ -1,0 +1,45 @@
+"""Makes the C allocator reuse memory while a model runs on the CPU."""
+
+import ctypes
+import mmap
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# From glibc's malloc.h, each with its default.
+M_TRIM_THRESHOLD, DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
+M_MMAP_MAX, DEFAULT_MMAP_MAX = -4, 65536
+
+
+@contextmanager
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """Does for the CPU what torch's caching allocator does for a GPU.
+
+    glibc gives each large tensor fresh pages and returns them when it is freed, so every activation is
+    paid for again in page faults. Within the block, freed memory stays in the heap, on huge pages.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    _ask_for_huge_pages(libc)
+    try:
+        yield
+    finally:
+        libc.mallopt(M_MMAP_MAX, DEFAULT_MMAP_MAX)
+        libc.mallopt(M_TRIM_THRESHOLD, DEFAULT_TRIM_THRESHOLD)
+        libc.malloc_trim(0)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Grows the heap's address range and marks it. Nothing is touched, so no memory is taken yet."""
+    size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+    libc.malloc.restype = ctypes.c_void_p
+    if address := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(address))
