@@ -322,7 +322,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="list every case that is not exact")
     arguments = parser.parse_args()
     if (trl := importlib.util.find_spec("trl")) is None:
-        sys.exit("This check reads TRL's templates. Install them with: pip install 'sapwood[benchmark]'")
+        sys.exit("This check reads TRL's templates. Install them with: pip install '.[benchmark]'")
     results = {}
     for path in sorted(Path(trl.origin).with_name("chat_templates").glob("*.jinja")):
         if any(fnmatch.fnmatch(path.stem, pattern) for pattern in arguments.patterns):

@@ -88,7 +88,7 @@ def load_hub_dataset(name: str, settings: Reading, held_out: bool, key: str) -> 
         import datasets
     except ImportError:
         raise SapwoodError(
-            f"{key}: {name} is not a file. To read it from the Hub, run `pip install 'sapwood[datasets]'`."
+            f'{key}: {name} is not a file. To read it from the Hub, run `pip install ".[datasets]"` in a clone.'
         ) from None
     try:
         loaded = datasets.load_dataset(name, settings.config, split=settings.split, revision=settings.revision)
