@@ -11,7 +11,7 @@ from sapwood.config.root import Config
 from sapwood.config.section import Section
 from sapwood.errors import SapwoodError
 
-SHORT_FORMS = {"method": "name", "model": "name", "data": "train", "reward": "name"}
+SHORT_FORMS = {"method": "name", "model": "name", "data": "train", "reward": "name", "adapter": "type"}
 
 
 class Loader(yaml.SafeLoader):
@@ -91,6 +91,8 @@ def _expand(settings: Mapping[str, Any]) -> dict[str, Any]:
         several_rewards = key == "reward" and isinstance(value, list | tuple)
         if not (isinstance(value, dict | Section | None) or several_rewards):
             expanded[key] = {field: value}
+    if isinstance(model := expanded.get("model"), dict) and isinstance(model.get("quantization"), str):
+        expanded["model"] = {**model, "quantization": {"type": model["quantization"]}}
     return expanded
 
 

@@ -5,10 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationError, field_validator, model_validator
 
+from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, Source
 from sapwood.config.explain import explain
 from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, PairwiseOPMDSettings
-from sapwood.config.model import Location, ModelSettings
+from sapwood.config.model import Location, ModelSettings, Quantization
 from sapwood.config.rewards import RewardList, RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.section import Section
@@ -23,6 +24,7 @@ class Config(Section):
 
     method: SerializeAsAny[MethodSettings] | None = None
     model: ModelSettings
+    adapter: AdapterSettings | None = None
     data: DataSettings
     train: TrainSettings = TrainSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -69,6 +71,7 @@ class Config(Section):
         sections = {name: field.annotation for name, field in cls.model_fields.items()}
         yield from sections
         sections |= {"data.train": Source, "data.eval": Source, "reward": RewardSettings}
+        sections |= {"adapter": AdapterSettings, "adapter.merge": MergeSettings, "model.quantization": Quantization}
         for name, section in (sections | {"method": METHODS.get(method, MethodSettings)}).items():
             yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))
 

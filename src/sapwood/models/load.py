@@ -5,6 +5,8 @@ import json
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
+from sapwood.config.adapter import AdapterSettings
+from sapwood.config.model import ModelSettings
 from sapwood.errors import SapwoodError
 from sapwood.runtime.device import Placement
 from sapwood.runtime.files import digest
@@ -21,7 +23,10 @@ INCIDENTAL_KEYS = {
 }
 
 
-def load_language_model(name: str, placement: Placement) -> PreTrainedModel:
+def load_language_model(
+    name: str | ModelSettings, placement: Placement, adapter: AdapterSettings | None = None
+) -> PreTrainedModel:
+    name = name if isinstance(name, str) else name.name
     if is_classifier(name):
         raise SapwoodError(f"The model {name} is a classifier. Name a language model, or use it as `reward`.")
     model, missing = _load(AutoModelForCausalLM, name, placement)
