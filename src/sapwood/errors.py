@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class SapwoodError(Exception):
@@ -20,3 +21,8 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's exception, short enough to quote inside a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def require(module: str, extra: str, needed_by: str) -> None:
+    if find_spec(module) is None:
+        raise SapwoodError(f'{needed_by} needs {module}. Install it with `pip install ".[{extra}]"` in a clone.')

@@ -25,6 +25,7 @@ from sapwood.data.table import Examples, Part, RowResult, Table
 from sapwood.data.wording import listed, printable
 from sapwood.errors import SapwoodError
 from sapwood.runtime.files import digest
+from sapwood.runtime.origin import Model
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Prepared:
 
 def prepare(
     settings: DataSettings,
-    model: str,
+    model: Model,
     kind: Kind | None,
     seed: int,
     *,

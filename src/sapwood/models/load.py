@@ -1,85 +1,147 @@
 """Loads weights, and tells one set of weights from another."""
 
 import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from sapwood.config.adapter import AdapterSettings
-from sapwood.config.model import ModelSettings
 from sapwood.errors import SapwoodError
+from sapwood.models.adapter import Adapter
+from sapwood.models.attach import Training, attach
+from sapwood.models.quantize import keep_differentiable, quantization_config
+from sapwood.runtime import hub
 from sapwood.runtime.device import Placement
+from sapwood.runtime.fetch import fetch
 from sapwood.runtime.files import digest
-from sapwood.runtime.hub import load_config, loading, locate
+from sapwood.runtime.origin import ADAPTER_CONFIG, Model, Origin, resolve
 
 # Config keys that say where a model came from or how it generates, and cannot change a score.
-INCIDENTAL_KEYS = {
-    "_name_or_path",
-    "transformers_version",
-    "use_cache",
-    "dtype",
-    "eos_token_id",
-    "bos_token_id",
-}
+INCIDENTAL_KEYS = {"_name_or_path", "transformers_version", "use_cache", "dtype", "eos_token_id", "bos_token_id"}
 
 
-def load_language_model(
-    name: str | ModelSettings, placement: Placement, adapter: AdapterSettings | None = None
-) -> PreTrainedModel:
-    name = name if isinstance(name, str) else name.name
-    if is_classifier(name):
-        raise SapwoodError(f"The model {name} is a classifier. Name a language model, or use it as `reward`.")
-    model, missing = _load(AutoModelForCausalLM, name, placement)
-    _refuse_missing(name, missing)
-    return model
+@dataclass(frozen=True)
+class Loaded:
+    model: PreTrainedModel  # with the adapter inside it, if there is one
+    adapter: Adapter | None
 
 
-def load_classifier(name: str, placement: Placement) -> PreTrainedModel:
-    """A model with one output for each sequence. On a language model, that output is a new head at zero."""
-    trained = is_classifier(name)
-    if trained and (outputs := load_config(name).num_labels) != 1:
-        raise SapwoodError(f"The classifier {name} has {outputs} outputs. Name one with a single score.")
-    model, missing = _load(AutoModelForSequenceClassification, name, placement, num_labels=1)
-    if not isinstance(getattr(model, "score", None), torch.nn.Linear):
-        raise SapwoodError(f"The model {name} does not score a text from its last token. Name a decoder model.")
-    if not trained:
-        for key in missing & {"score.weight", "score.bias"}:
-            torch.nn.init.zeros_(model.get_parameter(key))
-            missing.remove(key)
-    _refuse_missing(name, missing)
-    return model
+def load(
+    model: Model,
+    placement: Placement,
+    adapter: AdapterSettings | None = None,
+    *,
+    classifier: bool = False,
+    training: Training | None = None,
+) -> Loaded:
+    """A language model, or a `classifier` with one output, which on a language model is a new head at zero."""
+    origin = resolve(model)
+    if not classifier and is_classifier(model):
+        raise SapwoodError(f"The model {origin.name} is a classifier. Name a language model, or use it as `reward`.")
+    base = load_base(model, placement, classifier=classifier)
+    return Loaded(base, attach(base, origin, adapter, training))
 
 
-def is_classifier(name: str) -> bool:
-    return any(kind.endswith("ForSequenceClassification") for kind in load_config(name).architectures or ())
+def load_language_model(model: Model, placement: Placement, adapter: AdapterSettings | None = None) -> PreTrainedModel:
+    return load(model, placement, adapter).model
 
 
-def _load(auto: type, name: str, placement: Placement, **options: object) -> tuple[PreTrainedModel, set[str]]:
-    config = load_config(name).get_text_config()
-    if getattr(config, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA has no soft-capping
-    with loading("weights", name):
-        model, report = auto.from_pretrained(  # type: ignore[attr-defined]
-            locate(name), dtype=placement.dtype, trust_remote_code=False, output_loading_info=True, **options
-        )
-    if getattr(model, "is_quantized", False):
-        raise SapwoodError(f"The model {name} is quantised, so it cannot be trained. Name its full-precision form.")
-    return model.to(placement.device).eval(), set(report["missing_keys"])
+def load_classifier(model: Model, placement: Placement, adapter: AdapterSettings | None = None) -> PreTrainedModel:
+    return load(model, placement, adapter, classifier=True).model
 
 
-def _refuse_missing(name: str, missing: set[str]) -> None:
+def is_classifier(model: Model) -> bool:
+    if folder := resolve(model).adapter:
+        config = fetch("adapter config", str(folder), lambda: json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+        return config.get("task_type") == "SEQ_CLS"
+    return _has_scalar_head(hub.load_config(model))
+
+
+def _has_scalar_head(config: Any) -> bool:
+    return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+
+
+def load_base(model: Model, placement: Placement, *, classifier: bool, quantized: bool = True) -> PreTrainedModel:
+    """The full model, with no adapter."""
+    origin, config = resolve(model), hub.load_config(model)
+    new_head = classifier and not _has_scalar_head(config)
+    if new_head:
+        config.num_labels = 1
+    elif classifier and config.num_labels != 1:
+        raise SapwoodError(f"The classifier {origin.name} has {config.num_labels} outputs. Name one with a single score.")
+    auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    options = _options(origin, config, placement, quantized)
+    base, report = fetch("weights", origin.name, lambda: auto.from_pretrained(origin.base.path, **options))
+    missing = set(report["missing_keys"])
+    if classifier and not isinstance(getattr(base, "score", None), torch.nn.Linear):
+        raise SapwoodError(f"The model {origin.name} does not score a text from its last token. Name a decoder model.")
+    for key in missing & {"score.weight", "score.bias"} if new_head else ():
+        torch.nn.init.zeros_(base.get_parameter(key))
+        missing.remove(key)
     if missing:
         raise SapwoodError(
-            f"The files of the model {name} lack {len(missing)} of its weights, such as {min(missing)}, "
+            f"The files of the model {origin.name} lack {len(missing)} of its weights, such as {min(missing)}, "
             "which would be left random. Check that its config and its weights belong together."
         )
+    if origin.adapter or origin.settings.special_tokens or origin.settings.tokenizer:
+        _fit_to_tokenizer(base, model)
+    if base.can_generate() and origin.adapter:
+        base.generation_config = hub.load_generation_config(origin) or base.generation_config
+    keep_differentiable(base)
+    return (base if "device_map" in options else base.to(placement.device)).eval()
 
 
-def fingerprint(model: PreTrainedModel) -> str:
-    """A content key over all that decides a model's scores: its config, weights, precision and device."""
+def _options(origin: Origin, config: Any, placement: Placement, quantized: bool) -> dict[str, Any]:
+    settings = origin.settings
+    options = origin.options(origin.base) | {"config": config, "dtype": placement.dtype, "output_loading_info": True}
+    softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    if settings.attention or softcap:
+        options["attn_implementation"] = settings.attention or "eager"  # SDPA has no soft-capping
+    stored_quantized = getattr(config, "quantization_config", None) is not None
+    if settings.quantization and stored_quantized:
+        raise SapwoodError(f"The model {origin.name} is quantised already. Remove model.quantization.")
+    if settings.quantization and quantized:
+        options["quantization_config"] = quantization_config(settings.quantization, placement)
+    if placement.spread or stored_quantized or "quantization_config" in options:
+        options["device_map"] = "auto" if placement.spread else {"": placement.device}
+    return options
+
+
+@torch.no_grad()
+def _fit_to_tokenizer(base: PreTrainedModel, model: Model) -> None:
+    """Gives each new token the mean of the others' rows, so that it loads alike every time and disturbs little."""
+    tokenizer, rows = hub.load_tokenizer(model), base.get_input_embeddings().weight.shape[0]
+    if (size := hub.vocabulary_size(model, base.config, tokenizer) or rows) > rows:
+        base.resize_token_embeddings(size, mean_resizing=False)
+        for module in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
+            for parameter in module.parameters():
+                parameter[rows:] = parameter[:rows].float().mean(0)
+    if not base.can_generate() and resolve(model).adapter:
+        # An adapter has no config of its own to say which token a classifier skips as padding.
+        base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+
+
+def fingerprint(model: PreTrainedModel, adapter: Adapter | None = None) -> str:
+    """A content key over all that decides a model's scores: its config, weights, adapter, precision and device."""
     config = {key: value for key, value in model.config.to_dict().items() if key not in INCIDENTAL_KEYS}
     parts = [json.dumps(config, sort_keys=True, default=str), model.device.type]
-    for name, tensor in model.state_dict().items():
-        content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        parts.append(digest(name, str(tensor.dtype), content))
+    if adapter:
+        parts.append(adapter.describe())
+    for name, weight in model.state_dict().items():
+        for tensor in _plain_tensors(weight):
+            content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            parts.append(digest(name, str(tensor.dtype), content))
     return digest(*parts)
+
+
+def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    """A quantised tensor's values and scales."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _plain_tensors(getattr(tensor, name))
+    else:
+        yield tensor

@@ -12,6 +12,7 @@ from sapwood.errors import SapwoodError
 class Placement:
     device: torch.device
     dtype: torch.dtype
+    spread: bool = False  # the layers are shared among all GPUs, and `device` is the first
 
     @property
     def precision(self) -> str:
@@ -19,11 +20,11 @@ class Placement:
 
 
 def place(settings: ModelSettings) -> Placement:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise SapwoodError("model.device is cuda, but torch finds no CUDA device. Set model.device=cpu.")
+    if settings.device in ("cuda", "spread") and not torch.cuda.is_available():
+        raise SapwoodError(f"model.device is {settings.device}, but torch finds no CUDA device. Set model.device=cpu.")
     device = torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16(device))
-    return Placement(device, torch.bfloat16 if bf16 else torch.float32)
+    return Placement(device, torch.bfloat16 if bf16 else torch.float32, settings.device == "spread")
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -1,80 +1,86 @@
-"""Finds a model by name, and loads the parts of it that are not weights."""
+"""Loads the parts of a model that are not weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError
-from transformers import (
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedTokenizerBase,
-)
+from transformers import AddedToken, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.modeling_rope_utils import RopeParameters
 
-from sapwood.errors import SapwoodError, first_line
+from sapwood.errors import SapwoodError, suggest
+from sapwood.runtime.fetch import fetch
+from sapwood.runtime.origin import Model, Origin, Place, resolve
+
+OLD_SPELLINGS = {"rope_scaling": "rope_parameters", "type": "rope_type"}
 
 
-def locate(name: str) -> str:
-    """What to hand to `from_pretrained` for a Hub id, a model's folder or a run's folder."""
-    path = Path(name).expanduser()
-    if (path / "config.json").is_file():
-        return str(path)
-    if (path / "model" / "config.json").is_file():
-        return str(path / "model")
-    if (path / "config.yaml").is_file():
-        raise SapwoodError(f"The run {name} has no model yet. Let it finish, or name another model.")
-    if path.exists():
-        raise SapwoodError(f"{name} is not a model's folder: it has no config.json. Name a model or a run.")
-    if name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:
-        raise SapwoodError(f"The model folder {name} does not exist. Check the path.")
-    return name
+def load_config(model: Model) -> PreTrainedConfig:
+    """The full model's config, with the user's overrides."""
+    origin = resolve(model)
+    place = origin.base
+    if other := origin.settings.config:
+        place = Place(other) if Path(other).is_file() else resolve(other).base
+    config = fetch("config", origin.name, lambda: AutoConfig.from_pretrained(place.path, **origin.options(place)))
+    if overrides := origin.settings.config_overrides:
+        values = _overridden(config.to_dict(), overrides, "model.config_overrides")
+        config = fetch("overridden config", origin.name, lambda: type(config).from_dict(values))
+    return config
 
 
-@contextmanager
-def loading(part: str, name: str) -> Iterator[None]:
-    """Turns whatever goes wrong while loading `part` of a model into one message."""
-    try:
-        yield
-    except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
-        cause: BaseException | None = error
-        while cause is not None:
-            if isinstance(cause, GatedRepoError):
-                raise SapwoodError(
-                    f"The model {name} is gated. Accept its terms on the Hub and run `hf auth login`."
-                ) from error
-            if isinstance(cause, RepositoryNotFoundError | HFValidationError):
-                raise SapwoodError(
-                    f"The model {name} is neither a folder nor a model on the Hub. "
-                    "Check its spelling, or run `hf auth login` if it is private."
-                ) from error
-            cause = cause.__cause__ or cause.__context__
-        remedy = "Check the folder's files" if Path(name).exists() else "Check the name and the connection"
-        raise SapwoodError(f"Cannot load the {part} of the model {name}: {first_line(error)}. {remedy}.") from error
+def _overridden(values: dict[str, Any], overrides: Mapping[str, Any], path: str) -> dict[str, Any]:
+    values = dict(values)
+    # A model lists only the rope parameters that its own kind of rope uses.
+    known = [*values, *(RopeParameters.__annotations__ if "rope_type" in values else ())]
+    for given, value in overrides.items():
+        key = given if given in known else OLD_SPELLINGS.get(given, given)
+        if key not in known:
+            rope = values.get("rope_parameters") or {}
+            remedy = f"Did you mean 'rope_parameters.{key}'?" if key in rope else suggest(given, known)
+            raise SapwoodError(f"{path}: the model's config has no '{given}'. {remedy}")
+        nested = isinstance(value, Mapping) and isinstance(values.get(key), dict)
+        values[key] = _overridden(values[key], value, f"{path}.{given}") if nested else value
+    return values
 
 
-def load_config(name: str) -> PreTrainedConfig:
-    with loading("config", name):
-        return AutoConfig.from_pretrained(locate(name), trust_remote_code=False)
-
-
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    with loading("tokenizer", name):
-        tokenizer = AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
+def load_tokenizer(model: Model) -> PreTrainedTokenizerBase:
+    origin = resolve(model)
+    place = origin.having("tokenizer_config.json")
+    if other := origin.settings.tokenizer:
+        in_run = Path(other).expanduser() / "model"
+        place = Place(str(in_run) if in_run.is_dir() else other)
+    name = origin.settings.tokenizer or origin.name
+    tokenizer = fetch("tokenizer", name, lambda: AutoTokenizer.from_pretrained(place.path, **origin.options(place)))
     # Without tokenizer files, transformers builds an empty tokenizer from the config alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise SapwoodError(f"The model {name} has no tokenizer files. Save its tokenizer beside it.")
+        raise SapwoodError(f"The model {name} has no tokenizer files. Name a model that has, as model.tokenizer.")
+    # Not marked special, which would keep them out of the data and out of decoded replies.
+    new = [token for token in origin.settings.special_tokens if token not in tokenizer.added_tokens_encoder]
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
     return tokenizer
 
 
-def declared_stop_ids(name: str, config: PreTrainedConfig) -> list[int]:
+def vocabulary_size(model: Model, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The rows in the model's embeddings, once they have grown to hold the tokens that the user added."""
+    origin, size = resolve(model), getattr(config.get_text_config(), "vocab_size", None)
+    grows = origin.settings.special_tokens or origin.settings.tokenizer or origin.having("tokenizer_config.json") != origin.base
+    return max(size, len(tokenizer)) if size and grows else size
+
+
+def load_generation_config(origin: Origin) -> GenerationConfig | None:
+    place = origin.having("generation_config.json")
+
+    def load() -> GenerationConfig | None:
+        try:
+            return GenerationConfig.from_pretrained(place.path, revision=place.revision or "main")
+        except OSError:
+            return None  # it is optional
+
+    return fetch("generation config", origin.name, load)
+
+
+def declared_stop_ids(model: Model, config: PreTrainedConfig) -> list[int]:
     """The ids at which the model's own config and generation config end a reply."""
-    declared = [getattr(config.get_text_config(), "eos_token_id", None)]
-    try:
-        declared.insert(0, GenerationConfig.from_pretrained(locate(name)).eos_token_id)
-    except OSError:
-        declared.insert(0, getattr(config, "eos_token_id", None))  # a generation config is optional
+    sources = load_generation_config(resolve(model)) or config, config.get_text_config()
+    declared = [getattr(source, "eos_token_id", None) for source in sources]
     ids = [i for entry in declared for i in (entry if isinstance(entry, list) else [entry]) if i is not None]
     return list(dict.fromkeys(ids))

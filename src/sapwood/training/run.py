@@ -37,7 +37,7 @@ class Run:
 
 def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
     seed, reserve = config.train.seed, config.rollout.max_new_tokens
-    return prepare(config.data, config.model.name, config.kind, seed, reserve=reserve, allow_empty=allow_empty)
+    return prepare(config.data, config.model, config.kind, seed, reserve=reserve, allow_empty=allow_empty)
 
 
 def run(config: Config, listener: Listener) -> Run:

@@ -25,6 +25,7 @@ from sapwood.data.rendering.vocabulary import Vocabulary
 from sapwood.errors import SapwoodError
 from sapwood.runtime import hub
 from sapwood.runtime.files import digest
+from sapwood.runtime.origin import Model
 
 VERSION = "1"  # raise it with any change to the ids, flags or warnings that a row gets
 
@@ -113,20 +114,20 @@ class Renderer:
     @classmethod
     def load(
         cls,
-        model: str,
+        model: Model,
         *,
         template: str | None = None,
         options: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
     ) -> "Renderer":
-        config = hub.load_config(model)
+        config, tokenizer = hub.load_config(model), hub.load_tokenizer(model)
         return cls(
-            hub.load_tokenizer(model),
+            tokenizer,
             template=template,
             options=options,
             allow_control_tokens=allow_control_tokens,
             context_length=_declared(config, _CONTEXT_NAMES),
-            vocabulary_size=_declared(config, ("vocab_size",)),
+            vocabulary_size=hub.vocabulary_size(model, config, tokenizer),
             stop_ids=hub.declared_stop_ids(model, config),
         )
 

@@ -1,0 +1,176 @@
+"""Puts adapters on a loaded model: a new one, saved ones, or a merge of saved ones."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peft import PeftConfig, PeftModel, PeftType, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils import load_peft_weights
+from transformers import PreTrainedModel
+
+from sapwood.config.adapter import AdapterSettings, MergeSettings
+from sapwood.errors import SapwoodError, first_line, suggest
+from sapwood.models.adapter import Adapter
+from sapwood.models.adapter_config import new_config, saved_config, saved_type
+from sapwood.runtime.fetch import fetch
+from sapwood.runtime.origin import Origin, locate
+
+logger = logging.getLogger(__name__)
+
+ACTIVE = "default"  # the one name that peft saves at the top of a folder
+
+
+@dataclass(frozen=True)
+class Training:
+    """What an adapter needs to know of the run that trains it."""
+
+    steps: int
+    seed: int
+    unlearned: Sequence[tuple[int, str]] = ()  # tokens whose embeddings the base model has not learned
+
+
+def saved_adapters(origin: Origin, settings: AdapterSettings | None) -> dict[str, Path]:
+    """The folders to load, by peft's name for each."""
+    if not (settings and settings.load):
+        return {ACTIVE: origin.adapter} if origin.adapter else {}
+    if origin.adapter:
+        raise SapwoodError(f"{origin.name} is itself an adapter. Name its base as model, and add it to adapter.load.")
+    active = None if settings.merge else settings.active or next(iter(settings.load))
+    folders = {}
+    for name, location in settings.load.items():
+        if (folder := locate(location).adapter) is None:
+            raise SapwoodError(f"adapter.load.{name}: {location} is a full model, not an adapter.")
+        folders[ACTIVE if name == active else _alias(name)] = folder
+    return folders
+
+
+def adapter_type(origin: Origin, settings: AdapterSettings | None) -> str | None:
+    """The type of the adapter that would run, if any. It checks the settings, and needs no weights."""
+    if saved := saved_adapters(origin, settings):
+        folder = saved.get(ACTIVE) or next(iter(saved.values()))
+        saved_config(folder, 1, settings)
+        return saved_type(folder)
+    return new_config(settings, 1 << 30).peft_type.value.lower() if settings else None
+
+
+def attach(
+    model: PreTrainedModel, origin: Origin, settings: AdapterSettings | None, training: Training | None
+) -> Adapter | None:
+    """With no `training`, only saved adapters are attached: a new one would change nothing."""
+    saved, steps = saved_adapters(origin, settings), training.steps if training else 1
+    if not saved and not (settings and training):
+        return None
+    peft = None
+    with _quiet_and_seeded(training.seed if training else 0):
+        # peft sets AdaLoRA's rank allocator up for the first adapter.
+        for name, folder in sorted(saved.items(), key=lambda item: item[0] != ACTIVE):
+            config = saved_config(folder, steps, settings if name == ACTIVE else None)
+            config.inference_mode = name != ACTIVE
+            peft = _add(peft, model, config, name)
+            _load_weights(peft, folder, name)
+        if peft is None:
+            assert settings is not None and training is not None
+            config = new_config(settings, steps)
+            _check_targets(model, config)
+            _train_rows(config, model, [token for token, _ in training.unlearned])
+            peft = _add(None, model, config, ACTIVE)
+        elif settings and settings.merge:
+            _merge(peft, settings.merge)
+        peft.set_adapter(ACTIVE)
+    if training:
+        _warn_of_frozen_rows(peft.active_peft_config, training.unlearned)
+    model.eval()
+    return Adapter(peft, origin)
+
+
+def _alias(name: str) -> str:
+    # peft finds an adapter's weights by searching their keys for its name.
+    return f"loaded_{name}_adapter"
+
+
+@contextmanager
+def _quiet_and_seeded(seed: int) -> Iterator[None]:
+    with warnings.catch_warnings(), torch.random.fork_rng():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(seed)
+        try:
+            yield
+        except (ValueError, TypeError, RuntimeError, AttributeError, KeyError, IndexError) as error:
+            raise SapwoodError(f"The adapter does not fit this model: {_gist(error)}. Check its settings.") from error
+
+
+def _gist(error: Exception) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[1].strip().rstrip(".") if len(lines) > 1 and lines[0].endswith(":") else first_line(error)
+
+
+def _add(peft: PeftModel | None, model: PreTrainedModel, config: PeftConfig, name: str) -> PeftModel:
+    config.task_type = "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
+    if isinstance(rows := getattr(config, "trainable_token_indices", None), dict) and not model.can_generate():
+        config.trainable_token_indices = {key: ids for key, ids in rows.items() if key != "lm_head"}
+    if peft is None:
+        return get_peft_model(model, config, name)
+    peft.add_adapter(name, config)
+    return peft
+
+
+def _load_weights(peft: PeftModel, folder: Path, name: str) -> None:
+    weights = fetch("weights", str(folder), lambda: load_peft_weights(str(folder), device="cpu"))
+    expected = get_peft_model_state_dict(peft, adapter_name=name, save_embedding_layers=False)
+    if not peft.get_base_model().can_generate():
+        # A language model's adapter can start a classifier, whose head is new.
+        weights = {key: value for key, value in weights.items() if ".lm_head." not in key}
+        weights = {key: value for key, value in expected.items() if ".score." in key} | weights
+    missing = sorted(expected.keys() - weights.keys())
+    unexpected = [] if missing else set_peft_model_state_dict(peft, weights, name).unexpected_keys
+    if missing or unexpected:
+        fault = f"it lacks {missing[0]}" if missing else f"the model has no place for {unexpected[0]}"
+        raise SapwoodError(f"The adapter {folder} does not match this model: {fault}. Use the base it was trained on.")
+
+
+def _check_targets(model: PreTrainedModel, config: PeftConfig) -> None:
+    """peft ignores a name that matches nothing, so long as another matches."""
+    targets, names = getattr(config, "target_modules", None), [name for name, _ in model.named_modules()]
+    for target in () if isinstance(targets, str | None) else targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            leaves = dict.fromkeys(name.rpartition(".")[2] for name in names if not name[-1:].isdigit() and name)
+            raise SapwoodError(f"adapter.targets: the model has no module '{target}'. {suggest(target, leaves)}")
+
+
+def _train_rows(config: PeftConfig, model: PreTrainedModel, tokens: list[int]) -> None:
+    """Adds these tokens' rows, in the input and the output embeddings, to what a LoRA trains and saves."""
+    if not tokens or config.peft_type != PeftType.LORA or config.trainable_token_indices or config.modules_to_save:
+        return
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    modules = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in modules]
+    if isinstance(config.target_modules, str) or config.target_modules.isdisjoint([*names, "lm_head"]):
+        config.trainable_token_indices = tokens if len(names) == 1 else dict.fromkeys(names, tokens)
+
+
+def _warn_of_frozen_rows(config: PeftConfig, unlearned: Sequence[tuple[int, str]]) -> None:
+    rows = getattr(config, "trainable_token_indices", None) or []
+    trained = {row for ids in (rows.values() if isinstance(rows, dict) else [rows]) for row in ids}
+    whole = {*(getattr(config, "modules_to_save", None) or ()), *(getattr(config, "target_modules", None) or ())}
+    if "lm_head" not in whole and (frozen := [text for token, text in unlearned if token not in trained]):
+        logger.warning(
+            "The model has not learned %s, and this adapter leaves the embeddings frozen, so it may never write them. "
+            "Use a new LoRA, which trains those rows, or set adapter.options.modules_to_save=[embed_tokens,lm_head].",
+            ", ".join(frozen),
+        )
+
+
+def _merge(peft: PeftModel, settings: MergeSettings) -> None:
+    names, weights = [_alias(name) for name in settings.weights], list(settings.weights.values())
+    kinds = {peft.peft_config[name].peft_type for name in names}
+    if kinds == {PeftType.LORA}:
+        peft.add_weighted_adapter(names, weights, ACTIVE, combination_type=settings.method, density=settings.density)
+    elif kinds == {PeftType.IA3} and settings.method == "linear":
+        peft.add_weighted_adapter(names, weights, ACTIVE)
+    else:
+        raise SapwoodError("adapter.merge takes LoRA adapters, or IA3 adapters with adapter.merge.method=linear.")
+    peft.peft_config[ACTIVE].inference_mode = False

@@ -1,0 +1,61 @@
+"""Quantised bases, through bitsandbytes and torchao."""
+
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedModel, TorchAoConfig
+
+from sapwood.config.model import Quantization
+from sapwood.errors import SapwoodError, require
+from sapwood.runtime.device import Placement
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# The CUDA compute capability that a type needs. The others also run on a CPU.
+CAPABILITIES = {"torchao_int4": (8, 0), "torchao_fp8": (8, 9)}
+
+
+def check_quantization(settings: Quantization, placement: Placement) -> None:
+    """Refuses what this machine cannot do, before any weights are read."""
+    setting = f"model.quantization={settings.type}"
+    library = "torchao" if settings.type.startswith("torchao") else "bitsandbytes"
+    require(library, library, setting)
+    needed = CAPABILITIES.get(settings.type)
+    if needed and (placement.device.type != "cuda" or torch.cuda.get_device_capability() < needed):
+        raise SapwoodError(
+            f"{setting} needs a CUDA device of compute capability {needed[0]}.{needed[1]} or later. "
+            "Use nf4, int8 or torchao_int8 here."
+        )
+    if settings.type == "torchao_int4" and placement.dtype != torch.bfloat16:
+        raise SapwoodError(f"{setting} computes in bf16 only. Set model.precision=bf16.")
+
+
+def quantization_config(settings: Quantization, placement: Placement) -> Any:
+    check_quantization(settings, placement)
+    if settings.type == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    if settings.type in ("nf4", "fp4"):
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=settings.type,
+            bnb_4bit_use_double_quant=settings.double,
+            bnb_4bit_compute_dtype=DTYPES[settings.compute] if settings.compute else placement.dtype,
+        )
+    from torchao import quantization as torchao
+
+    kinds = {
+        "torchao_int8": torchao.Int8WeightOnlyConfig,
+        "torchao_int4": torchao.Int4WeightOnlyConfig,
+        "torchao_fp8": torchao.Float8WeightOnlyConfig,
+    }
+    return TorchAoConfig(kinds[settings.type]())
+
+
+def keep_differentiable(model: PreTrainedModel) -> None:
+    """On some CPUs, bitsandbytes repacks a 4-bit layer for inference at its first use, and it then has no backward."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
+def is_quantized(model: PreTrainedModel) -> bool:
+    return bool(getattr(model, "is_quantized", False))
