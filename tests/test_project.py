@@ -10,8 +10,8 @@ from sapwood.config.load import from_arguments
 from sapwood.config.reference import markdown
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["functional", "trees", "config", "runtime", "data", "models", "engine", "rewards", "methods", "training"]
-LAYERS += ["report", "api", "cli"]
+LAYERS = ["functional", "trees", "config", "runtime", "data", "models", "engine", "rewards", "methods", "inference"]
+LAYERS += ["training", "exporting", "report", "api", "cli"]
 
 
 def test_the_settings_reference_is_current():

@@ -3,6 +3,8 @@
 import json
 import sys
 from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,6 +21,11 @@ Settings = Annotated[
     typer.Argument(metavar="[FILE.yaml] [KEY=VALUE]...", help="A settings file, then overrides read as YAML."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines, one for each input row.")]
+
+
+class Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
 
 
 @app.callback(invoke_without_command=True)
@@ -81,6 +88,75 @@ def score(settings: Settings = None, as_json: AsJson = False) -> None:
             sums = "  ".join(f"{value:10.3f}" for value in row["logprobs"] or ()) or "   dropped"
             print(f"row {row['row']:<6}{sums}", flush=True)
     return None
+
+
+@app.command(name="eval")
+def evaluate(
+    settings: Settings = None,
+    as_json: AsJson = False,
+    summary: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as JSON.")] = None,
+) -> None:
+    """Give a model's held-out metrics, with confidence intervals.
+
+    \b
+    sapwood eval model=runs/first data=pairs.jsonl eval.baseline=org/model
+    sapwood eval model=runs/first data=questions.jsonl reward=number eval.metrics=f1,rouge
+    """
+    from sapwood.config.inference import eval_config
+
+    config = eval_config(settings or [])
+    if summary and (summary.is_dir() or not summary.parent.is_dir()):
+        raise sapwood.SapwoodError(f"Cannot write --summary {summary}. Name a file in a folder that exists.")
+    from sapwood.inference.evaluate import evaluate
+    from sapwood.report import evaluation
+    from sapwood.report.terminal import terminal
+
+    with terminal() as listener:
+        result = evaluate(config, listener)
+    if as_json:
+        _print_json(result.lines)
+    evaluation.show(result, stderr=as_json)
+    if summary:
+        evaluation.write_summary(result, summary)
+
+
+@app.command()
+def generate(settings: Settings = None, as_json: AsJson = False) -> None:
+    """Answer a prompt or a file of prompts, or chat. It is greedy by default.
+
+    \b
+    sapwood generate model=runs/first
+    sapwood generate model=runs/first prompt="Name a colour." rollout.temperature=0.7
+    sapwood generate model=runs/first data=prompts.jsonl --json
+    """
+    from sapwood.config.inference import generate_config
+
+    config = generate_config(settings or [])
+    from sapwood.cli import prompts
+
+    prompts.generate(config, as_json)
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A finished run's folder.")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    precision: Annotated[Precision | None, typer.Option(help="Of the weights. By default it is the run's.")] = None,
+    adapter_only: Annotated[bool, typer.Option("--adapter-only", help="Write the adapter, unmerged.")] = False,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Also upload it to this Hub repository.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+) -> None:
+    """Write a standalone model, with adapters merged.
+
+    \b
+    sapwood export runs/first --to my-model
+    """
+    from sapwood.exporting import export
+    from sapwood.report.terminal import terminal
+
+    with terminal() as listener:
+        name = precision.value if precision else None
+        export(run, to, precision=name, adapter_only=adapter_only, push=push, public=public, listener=listener)
 
 
 def _config(arguments: list[str] | None) -> "Config":

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,20 @@ Loader.add_implicit_resolver(
 
 def from_arguments(arguments: Sequence[str]) -> Config:
     """The settings of a command line: an optional YAML file, and then overrides."""
+    file, overrides = split_arguments(arguments)
+    return Config(**reduce(merge, overrides, file))
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """What a command line's file holds, and each of its overrides."""
     settings: dict[str, Any] = {}
+    overrides = []
     for position, argument in enumerate(arguments):
         if position == 0 and ("=" not in argument or Path(argument).is_file()):
             settings = read_file(Path(argument))
         else:
-            settings = merge(settings, _parse_override(argument))
-    return Config(**settings)
+            overrides.append(_parse_override(argument))
+    return settings, overrides
 
 
 def read_file(path: Path) -> dict[str, Any]:

@@ -6,9 +6,12 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, Reading, Source
+from sapwood.config.evaluation import EvalSettings
+from sapwood.config.inference import GenerateConfig
 from sapwood.config.methods import METHODS
-from sapwood.config.model import ModelSettings
+from sapwood.config.model import ModelSettings, Quantization
 from sapwood.config.rewards import RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
@@ -19,13 +22,16 @@ INTRODUCTION = """# Settings
 <!-- Generated: python -m sapwood.config.reference > docs/settings.md -->
 
 A command takes an optional YAML file and then `key=value` overrides, whose values are read as YAML.
-`method`, `model`, `data` and `reward` have short forms, which combine with overrides:
+`method`, `model`, `model.quantization`, `adapter`, `data` and `reward` have short forms, which combine with overrides:
 `method=dpo method.beta=0.05`. An unknown key, or one that the method would ignore, is an error.
 """
 
 SECTIONS = {
     "Top level": {key: field for key, field in Config.model_fields.items() if field.description},
     "`model`": ModelSettings.model_fields,
+    "`model.quantization`": Quantization.model_fields,
+    "`adapter`": AdapterSettings.model_fields,
+    "`adapter.merge`": MergeSettings.model_fields,
     "`data`": dict(sorted(DataSettings.model_fields.items(), key=lambda item: item[0] in Reading.model_fields)),
     "A source in `data.train` or `data.eval`": {
         key: field for key, field in Source.model_fields.items() if key not in Reading.model_fields
@@ -33,6 +39,10 @@ SECTIONS = {
     "`train`": TrainSettings.model_fields,
     "`rollout`": RolloutSettings.model_fields,
     "`reward`": RewardSettings.model_fields,
+    "`eval`": EvalSettings.model_fields,
+    "Top level, for `sapwood generate`": {
+        key: field for key, field in GenerateConfig.model_fields.items() if key not in Config.model_fields
+    },
 }
 
 

@@ -13,13 +13,15 @@ def _as_list(value: Any) -> Any:
 
 class RolloutSettings(Section):
     SPEED_KEYS: ClassVar[frozenset[str]] = frozenset({"cache_tokens", "log_groups"})
+    GREEDY_KEYS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens", "stop", "cache_tokens"})
+    SAMPLING_KEYS: ClassVar[frozenset[str]] = frozenset({"temperature", "top_k", "top_p"})
 
     group_size: PositiveInt = 8
     """Replies sampled for each prompt."""
     max_new_tokens: PositiveInt = 256
     """A reply that has not stopped by this length is truncated."""
     temperature: NonNegativeFloat = 1.0
-    """Divides the logits, in sampling and in the loss alike."""
+    """Divides the logits, in sampling and in the loss alike. `generate` and `eval` are greedy unless it is set."""
     top_k: PositiveInt | None = None
     """Samples among this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -30,3 +32,9 @@ class RolloutSettings(Section):
     """The most tokens whose keys and values are held at once. Replies beyond that are sampled in turns."""
     log_groups: NonNegativeInt = 1
     """How many of each step's groups are written to samples.jsonl."""
+
+    @property
+    def asks_to_sample(self) -> bool:
+        """Whether a command that is greedy by default has been told to sample."""
+        given = [getattr(self, key) for key in self.SAMPLING_KEYS & self.model_fields_set]
+        return self.temperature > 0 and any(given)

@@ -7,6 +7,7 @@ from pydantic import Field, SerializeAsAny, ValidationError, field_validator, mo
 
 from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, Source
+from sapwood.config.evaluation import EvalSettings
 from sapwood.config.explain import explain
 from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, PairwiseOPMDSettings
 from sapwood.config.model import Location, ModelSettings, Quantization
@@ -30,6 +31,7 @@ class Config(Section):
     rollout: RolloutSettings = RolloutSettings()
     reward: RewardList = ()
     """What scores a sampled reply: one reward, or a list of them to sum with their weights."""
+    eval: EvalSettings = EvalSettings()
     output: Location | None = None
     """The run's folder. By default it is under `runs/`, named after the method, the model and the data."""
     format_version: int = FORMAT_VERSION
@@ -57,9 +59,16 @@ class Config(Section):
             return "scored"
         return self.method.kind if self.method else None
 
+    @property
+    def judges_replies(self) -> bool:
+        """Whether replies to the held-out rows are generated and measured."""
+        return bool(self.reward or self.eval.metrics)
+
     def record(self) -> dict[str, Any]:
         """Every setting that the method reads, as config.yaml holds it."""
         settings = self.model_dump(mode="json", exclude=None if self.kind == "prompts" else {"rollout", "reward"})
+        if self.kind != "prompts" and self.judges_replies:
+            settings |= self.model_dump(mode="json", include={"rollout": set(self.rollout.GREEDY_KEYS), "reward": True})
         for key in ("train", "eval"):
             if sources := settings["data"][key]:
                 settings["data"][key] = [{k: v for k, v in each.items() if v is not None} for each in sources]
@@ -92,6 +101,8 @@ class Config(Section):
         method, rollout = self.method, self.rollout
         if method is None:
             return self
+        held_out = bool(self.data.eval or self.data.eval_fraction)
+        self.eval.check_for_training(method.name, held_out=held_out)
         if method.name == "kto" and self.train.batch_size == 1:
             raise ValueError("kto estimates its KL from the other rows of a step. Set train.batch_size to 2 or more")
         if self.kind == "prompts":
@@ -102,6 +113,10 @@ class Config(Section):
             return self
         because = "with no reward it trains on logged replies" if self.kind == "scored" else "it samples nothing"
         ignored = [f"rollout.{key}" for key in sorted(rollout.model_fields_set)] + ["reward"] * bool(self.reward)
+        if self.judges_replies and method.name != "reward":
+            because = "its held-out replies are greedy" if held_out else "no rows are held out to reply to"
+            if held_out:
+                ignored = [f"rollout.{key}" for key in sorted(rollout.model_fields_set - rollout.GREEDY_KEYS)]
         if ignored:
             raise ValueError(f"The method {method.name} would ignore {ignored[0]}, because {because}. Remove it")
         if self.kind == "scored":

@@ -50,6 +50,11 @@ def entropy(logp: Tensor, chunk: slice) -> Tensor:
     return -(logp.exp() * logp).sum(-1)
 
 
+def likeliest(logp: Tensor, chunk: slice) -> Tensor:
+    """The id of the likeliest token, which float32 holds exactly."""
+    return logp.argmax(-1).to(logp.dtype)
+
+
 def kl_to(head: Head, states: Tensor, temperature: float) -> Statistic:
     """The exact KL, over the whole vocabulary, from the scored model to another with these `states`."""
 

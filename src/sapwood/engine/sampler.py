@@ -31,6 +31,10 @@ class Reply:
     entropy: list[float] = field(default_factory=list)
     truncated: bool = True
 
+    def text(self, stop_ids: Collection[int], decode: Callable[..., str]) -> str:
+        """Without the stop token, and without any other special token."""
+        return decode(self.ids[:-1] if self.ids[-1] in stop_ids else self.ids, skip_special_tokens=True)
+
 
 class Sampler(Protocol):
     def sample(self, requests: Sequence[Request]) -> list[list[Reply]]:
@@ -54,6 +58,7 @@ class LocalSampler:
     settings: RolloutSettings
     stop_ids: Collection[int]
     decode: Callable[[list[int]], str]
+    on_token: Callable[[Reply], None] = lambda reply: None  # hears a reply each time that it grows
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request]) -> list[list[Reply]]:
@@ -123,6 +128,7 @@ class LocalSampler:
                 reply.logp.append(token_logp)
                 reply.entropy.append(token_entropy)
                 reply.truncated = not self._has_stopped(reply.ids)
+                self.on_token(reply)
             rows = [row for row, reply in enumerate(running) if reply.truncated]
             if not rows or position + 1 == settings.max_new_tokens:
                 return

@@ -24,6 +24,7 @@ class Ask:
     entropy: bool = False
     kl_to: "Scorer | None" = None  # the exact KL to this model
     balance: bool = False  # the mixture-of-experts balancing loss
+    likeliest: bool = False  # the id of the token that the model ranks first
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,8 @@ class Scorer:
         # A position that several branches share is projected once.
         positions, firsts, sources = np.unique(_sources(states, branches), return_index=True, return_inverse=True)
         statistics: dict[str, head.Statistic] = {"entropy": head.entropy} if ask.entropy else {}
+        if ask.likeliest:
+            statistics["likeliest"] = head.likeliest
         if ask.kl_to is not None:
             with torch.no_grad():
                 other = ask.kl_to._run(branches, Ask())

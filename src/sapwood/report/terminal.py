@@ -15,7 +15,7 @@ from transformers.utils import logging as transformers_logging
 from sapwood.training.events import Listener
 from sapwood.training.folder import is_held_out
 
-HEADLINE = ("loss", "reward", "reward_accuracy", "reward_margin", "kl", "reply_length")
+HEADLINE = ("loss", "reward", "reward_accuracy", "reward_margin", "kl", "exact_match", "f1", "rougeL", "reply_length")
 SECONDS_BETWEEN_LINES = 10
 
 
@@ -46,6 +46,10 @@ class Terminal(Listener):
             self.note(f"{task} {done}/{total}  {status}")
         if done == total:
             self._bars.remove_task(self._tasks.pop(task)[0])
+
+    def make_way(self) -> None:
+        """Takes the bars down until the next progress, since rich sends standard output to its console meanwhile."""
+        self._bars.live.stop()
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
         if is_held_out(metrics):

@@ -6,9 +6,8 @@ from itertools import islice
 from typing import Any
 
 from sapwood.config.root import Config
-from sapwood.engine.check import make_runner
-from sapwood.engine.scorer import Scorer
 from sapwood.errors import SapwoodError
+from sapwood.inference.loading import make_scorer
 from sapwood.models.load import load_language_model
 from sapwood.runtime.device import place
 from sapwood.training.events import Listener
@@ -19,13 +18,12 @@ ROWS_AT_ONCE = 32
 
 def score(config: Config, listener: Listener) -> Iterator[dict[str, Any]]:
     """For each input row in file order, the summed log-probability of each branch; None for a dropped row."""
-    data, train = prepare_data(config, allow_empty=True), config.train
+    data = prepare_data(config, allow_empty=True)
     if data.kind == "prompts":
         raise SapwoodError("These rows are read as prompts, so they have no reply to score. Set method=sft or dpo.")
     for line in data.totals():
         listener.note(line)
-    model = load_language_model(config.model.name, place(config.model))
-    scorer = Scorer(make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens)
+    scorer = make_scorer(load_language_model(config.model, place(config.model), config.adapter), config.train)
     rows = data.rows()
     while batch := list(islice(rows, ROWS_AT_ONCE)):
         sums = iter(scorer.sums([row.example.tree for row in batch if row.example is not None]))

@@ -99,24 +99,10 @@ class Collector:
         groups = self.sampler.sample([Request(_prompt(e), each) for e, each in zip(examples, seeds, strict=True)])
         owners = [example for example, group in zip(examples, groups, strict=True) for _ in group]
         replies = [reply for group in groups for reply in group]
-        texts = [self._text(reply) for reply in replies]
+        texts = [reply.text(self._stop_ids, self._decode) for reply in replies]
         context = self._context
-        result = self._rewards.score(
-            RewardBatch(
-                prompts=[owner.prompt for owner in owners],
-                completions=[
-                    text if isinstance(owner.prompt, str) else [{"role": "assistant", "content": text}]
-                    for owner, text in zip(owners, texts, strict=True)
-                ],
-                completion_ids=[reply.ids for reply in replies],
-                truncated=[reply.truncated for reply in replies],
-                tools=[owner.tools for owner in owners],
-                columns=[owner.columns for owner in owners],
-                step=steps_done,
-                total_steps=context.steps,
-                epoch=steps_done * context.config.train.batch_size / len(context.data.train),
-            )
-        )
+        epoch = steps_done * context.config.train.batch_size / len(context.data.train)
+        result = self._rewards.score(reward_batch(owners, replies, texts, steps_done, context.steps, epoch))
         outcomes = (
             Outcome(
                 reply,
@@ -131,9 +117,24 @@ class Collector:
         )
         return [[next(outcomes) for _ in group] for group in groups]
 
-    def _text(self, reply: Reply) -> str:
-        ids = reply.ids[:-1] if reply.ids[-1] in self._stop_ids else reply.ids
-        return self._decode(ids, skip_special_tokens=True)
+
+def reward_batch(
+    owners: Sequence[Example], replies: Sequence[Reply], texts: Sequence[str], step: int, steps: int, epoch: float
+) -> RewardBatch:
+    return RewardBatch(
+        prompts=[owner.prompt for owner in owners],
+        completions=[
+            text if isinstance(owner.prompt, str) else [{"role": "assistant", "content": text}]
+            for owner, text in zip(owners, texts, strict=True)
+        ],
+        completion_ids=[reply.ids for reply in replies],
+        truncated=[reply.truncated for reply in replies],
+        tools=[owner.tools for owner in owners],
+        columns=[owner.columns for owner in owners],
+        step=step,
+        total_steps=steps,
+        epoch=epoch,
+    )
 
 
 def _prompt(example: Example) -> Any:

@@ -1,0 +1,83 @@
+"""Where `sapwood generate` takes its prompts from, and how it prints the replies."""
+
+import importlib
+import json
+import sys
+from contextlib import suppress
+from typing import Any
+
+from sapwood.config.inference import GenerateConfig
+from sapwood.errors import SapwoodError
+from sapwood.inference.generate import Conversation, answer_rows, conversation
+from sapwood.report.replies import write_text
+from sapwood.report.terminal import terminal
+from sapwood.training.events import Listener
+
+
+def generate(config: GenerateConfig, as_json: bool) -> None:
+    with terminal() as listener:
+        if config.data.train:
+            for line in answer_rows(config, listener):
+                listener.make_way()
+                _print_row(line, as_json)
+        elif config.prompt is None and sys.stdin and sys.stdin.isatty():
+            with conversation(config, chat=True) as talk:
+                _chat(talk, as_json, listener)
+        else:
+            prompt = config.prompt or _piped_prompt()
+            with conversation(config, chat=False) as talk:
+                _answer(talk, prompt, as_json, listener)
+
+
+def _print_row(line: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(line), flush=True)
+    else:
+        write_text(f"--- row {line['row']} ({line['finish']})\n{line['text'] or ''}\n")
+
+
+def _piped_prompt() -> str:
+    try:
+        prompt = sys.stdin.read() if sys.stdin else ""
+    except UnicodeDecodeError as error:
+        raise SapwoodError(f"Standard input is not {error.encoding} text. Convert it, or use data=FILE.") from error
+    if not prompt.strip():
+        raise SapwoodError("There is no prompt. Give one as prompt=TEXT or on standard input, or a file as data=FILE.")
+    return prompt.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+
+
+def _answer(talk: Conversation, prompt: str, as_json: bool, listener: Listener) -> None:
+    if as_json:
+        _print_row(talk.say(prompt, lambda text: None), as_json)
+        return
+    line = talk.say(prompt, write_text)
+    write_text("\n")
+    if line["finish"] == "length":
+        listener.note("The reply was cut at rollout.max_new_tokens.")
+
+
+def _chat(talk: Conversation, as_json: bool, listener: Listener) -> None:
+    talk.load()
+    listener.note("Type a message. Ctrl-C drops a reply, and Ctrl-D ends the chat.")
+    if sys.stdout.isatty():
+        with suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` line editing
+    while (prompt := _typed()) is not None:
+        try:
+            if prompt.strip():
+                _answer(talk, prompt, as_json, listener)
+        except KeyboardInterrupt:
+            listener.note("\nThat turn is dropped.")
+        except SapwoodError as error:
+            listener.note(str(error))
+
+
+def _typed() -> str | None:
+    # `input` writes its prompt to standard output, which holds only replies when it is not the terminal.
+    on_screen = sys.stdout.isatty()
+    print("" if on_screen else "> ", end="", file=sys.stderr, flush=True)
+    try:
+        return input("> " if on_screen else "")
+    except (EOFError, KeyboardInterrupt):
+        print(file=sys.stderr)
+        return None

@@ -1,0 +1,1 @@
+"""Uses a model without training it: answers prompts, and measures it on held-out rows."""

@@ -1,0 +1,194 @@
+"""`sapwood eval`: measures a model, and perhaps a baseline, on the same rows."""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sapwood.config.adapter import AdapterSettings
+from sapwood.config.inference import HOW_A_MODEL_RUNS, EvalConfig
+from sapwood.config.model import ModelSettings
+from sapwood.data.prepare import Prepared, prepare
+from sapwood.data.records import Kind
+from sapwood.data.table import Examples, Table
+from sapwood.data.wording import count
+from sapwood.errors import SapwoodError
+from sapwood.inference.answering import Answer, Answerer
+from sapwood.inference.figures import Estimate, Figures, estimates, means
+from sapwood.inference.judging import Judge, held_out_questions
+from sapwood.inference.likelihood import classifier_scores, likelihoods, preference
+from sapwood.inference.loading import load_renderer, make_scorer
+from sapwood.inference.progress import Progress, in_batches
+from sapwood.inference.questions import Question
+from sapwood.models.load import is_classifier, load_classifier, load_language_model
+from sapwood.rewards.model import Pooling
+from sapwood.runtime.device import place
+from sapwood.runtime.heap import reusing_memory
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    models: dict[str, str]  # the name of `model`, and of any `baseline`
+    rows: int
+    metrics: dict[str, dict[str, Estimate]]
+    lines: list[dict[str, Any]]  # one for each input row
+
+
+@dataclass
+class _Subject:
+    """A model, the rows as it reads them, and what has been measured on each."""
+
+    settings: ModelSettings
+    adapter: AdapterSettings | None
+    data: Prepared
+    questions: list[Question] = field(default_factory=list)
+    figures: dict[int, Figures] = field(default_factory=dict)
+    answers: dict[int, Answer] = field(default_factory=dict)
+
+    @property
+    def examples(self) -> Examples:
+        return self.data.eval or self.data.train
+
+    @property
+    def table(self) -> Table:
+        return self.examples.table
+
+    def line(self, row: int) -> dict[str, Any]:
+        line: dict[str, Any] = means([self.figures[row]])
+        if "loss" in line:
+            line["tokens"] = self.figures[row]["loss"][1]
+        if answer := self.answers.get(row):
+            line |= {"text": answer.text, "finish": answer.finish}
+        return line
+
+
+def evaluate(config: EvalConfig, listener: Progress) -> Evaluation:
+    model = _Subject(config.model, config.adapter, _prepare(config, config.model, config.kind))
+    for line in model.data.totals():
+        listener.note(line)
+    subjects = {"model": model} | ({"baseline": _baseline(config, model)} if config.eval.baseline else {})
+    for subject in subjects.values():
+        _check(config, subject)
+    rows = _common_rows(list(subjects.values()))
+    judge = _ask(config, list(subjects.values()), rows) if config.judges_replies else None
+    with reusing_memory(place(config.model).device):
+        for role, subject in subjects.items():
+            _run(config, subject, rows, role, listener)
+            gc.collect()  # each model leaves memory before the next comes in
+        if judge:
+            for subject in subjects.values():
+                judged = judge(subject.questions, list(subject.answers.values()))
+                for question, (figures, _) in zip(subject.questions, judged, strict=True):
+                    subject.figures[question.row] |= figures
+    baseline = subjects.get("baseline")
+    if baseline and model.data.kind == "pairs" and not is_classifier(config.model):
+        for row, figures in model.figures.items():
+            figures |= preference(figures["margin"][0] - baseline.figures[row]["margin"][0], "relative_")
+    metrics = estimates(
+        [*model.figures.values()], [*baseline.figures.values()] if baseline else None, config.train.seed
+    )
+    if not metrics:
+        lacking = "is labelled good" if model.data.kind == "labelled" else "has replies with different scores"
+        raise SapwoodError(f"There is nothing to measure: no prompt {lacking}. Add rows, a reward or eval.metrics.")
+    names = {role: subject.settings.name for role, subject in subjects.items()}
+    return Evaluation(names, len(rows), metrics, list(_lines(model, baseline)))
+
+
+def _prepare(config: EvalConfig, model: ModelSettings, kind: Kind | None) -> Prepared:
+    return prepare(config.data, model, kind, config.train.seed, reserve=config.rollout.max_new_tokens)
+
+
+def _baseline(config: EvalConfig, model: _Subject) -> _Subject:
+    shared = {key: getattr(config.model, key) for key in config.model.model_fields_set & HOW_A_MODEL_RUNS}
+    settings = ModelSettings.model_validate({"name": config.eval.baseline, **shared})
+    if is_classifier(settings) != is_classifier(config.model):
+        raise SapwoodError(
+            f"Only one of {config.model.name} and eval.baseline={settings.name} is a reward model, "
+            "so their figures do not compare. Name a baseline of the same kind."
+        )
+    ours, theirs = model.data.renderer, load_renderer(settings, config.data)
+    if (theirs.fingerprint, theirs.context_length) == (ours.fingerprint, ours.context_length):
+        return _Subject(settings, None, model.data)
+    if theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab():
+        logger.warning("The baseline has another vocabulary, so figures that count tokens do not compare.")
+    return _Subject(settings, None, _prepare(config, settings, model.data.kind))
+
+
+def _check(config: EvalConfig, subject: _Subject) -> None:
+    kind, name = subject.data.kind, subject.settings.name
+    if is_classifier(subject.settings):
+        if config.judges_replies:
+            raise SapwoodError(f"{name} is a reward model, and writes no replies. Remove reward and eval.metrics.")
+        if kind not in ("pairs", "scored"):
+            raise SapwoodError(f"{name} is a reward model, which is judged by how it ranks replies. Give it pairs.")
+    elif kind == "prompts" and not config.judges_replies:
+        raise SapwoodError(
+            "These rows are read as prompts, so they have no reply to score. "
+            "Judge generated replies with a reward, such as reward=number, or with eval.metrics=exact_match."
+        )
+
+
+def _common_rows(subjects: Sequence[_Subject]) -> list[int]:
+    """The first model's rows, each once, less those that the other cannot use."""
+    chosen = np.unique(subjects[0].examples.units)
+    rows = np.intersect1d(chosen, subjects[-1].table.units)
+    if not len(rows):
+        raise SapwoodError("No row can be used by both the model and eval.baseline. Raise data.max_length.")
+    if len(rows) < len(chosen):
+        logger.warning(
+            "The baseline cannot use %s, which both models leave out.", count(len(chosen) - len(rows), "row")
+        )
+    return rows.tolist()
+
+
+def _ask(config: EvalConfig, subjects: Sequence[_Subject], rows: list[int]) -> Judge:
+    """Gives every model the same questions, each in its own tokens."""
+    first, last = subjects[0], subjects[-1]
+    first.questions = held_out_questions(config, first.data, first.table, rows)
+    if last.data is first.data:
+        last.questions = first.questions
+    else:
+        last.questions = held_out_questions(config, last.data, last.table, [each.row for each in first.questions])
+        both = {question.row for question in last.questions}
+        first.questions = [question for question in first.questions if question.row in both]
+    return Judge(config, first.data, first.questions, with_rewards=True)
+
+
+def _run(config: EvalConfig, subject: _Subject, rows: list[int], role: str, listener: Progress) -> None:
+    """All that needs the model's weights."""
+    data, classifier = subject.data, is_classifier(subject.settings)
+    load = load_classifier if classifier else load_language_model
+    scorer = make_scorer(load(subject.settings, place(subject.settings), subject.adapter), config.train)
+    pad = getattr(scorer.runner.model.config.get_text_config(), "pad_token_id", None)
+    pooling = Pooling.of(data.renderer, pad) if classifier else None
+    subject.figures = {row: {} for row in rows}
+    if data.kind != "prompts":
+        for batch in in_batches(f"Scores of the {role}", rows, listener):
+            examples = [subject.table.example(row) for row in batch]
+            if pooling:
+                figures = classifier_scores(scorer, pooling, examples, data.kind)
+            else:
+                figures = likelihoods(scorer, examples, data.kind)
+            subject.figures.update(zip(batch, figures, strict=True))
+    if subject.questions:
+        answers = Answerer(scorer, data.renderer, config).answers(subject.questions, f"Replies of the {role}", listener)
+        subject.answers = dict(zip([question.row for question in subject.questions], answers, strict=True))
+
+
+def _lines(model: _Subject, baseline: _Subject | None) -> Iterator[dict[str, Any]]:
+    """Of a split, only the held-out rows have lines. Rows that were merged under one prompt share its figures."""
+    table, is_split = model.table, bool(model.data.eval) and model.data.eval.table is model.data.train.table
+    unit_of = {row: unit for unit in model.figures for row in table.members(unit)}
+    for row in sorted(unit_of) if is_split else range(len(table)):
+        result = table.result(row)
+        line: dict[str, Any] = {"row": result.row, "status": result.status, "reason": result.reason}
+        if row in unit_of:
+            line |= model.line(unit_of[row]) | ({"baseline": baseline.line(unit_of[row])} if baseline else {})
+        elif result.example:
+            line |= {"status": "dropped", "reason": "it is outside the source's sample, or the baseline cannot use it"}
+        yield line
