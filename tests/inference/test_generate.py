@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from sapwood.config.inference import generate_config
 from sapwood.inference import answering
@@ -151,3 +153,18 @@ def test_a_runs_own_settings_are_valid_input(sapwood):
 def test_a_mistake_gets_one_message(arguments, words, sapwood):
     status, out, err = sapwood("generate", *arguments.split())
     assert (status, out, err.count("Error: ")) == (2, "", 1) and words in err
+
+
+def test_a_saved_adapter_answers_as_it_does_in_peft(sapwood, tiny_model):
+    torch.manual_seed(0)
+    lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), lora).eval()
+    tuned.save_pretrained("tuned")
+    expected = greedy([user("Hi")], model=tuned.base_model.model)
+    assert expected != greedy([user("Hi")])
+    for option in ("model=tuned", "adapter.load.mine=tuned"):
+        assert sapwood("generate", option, "prompt=Hi", SHORT, "--json").lines[0]["text"] == expected
+    steps.write_rows(Path("rows.jsonl"), [{"question": "Hi"}])
+    options = ["adapter.load.mine=tuned", f"eval.baseline={tiny_model}", "reward=length", SHORT, "--json"]
+    (line,) = sapwood("eval", "data=rows.jsonl", *options).lines
+    assert (line["text"], line["baseline"]["text"]) == (expected, greedy([user("Hi")]))
