@@ -63,6 +63,7 @@ SAVED = {
     "no-ending": LINES,
     "wrapped.json": json.dumps({"data": ROWS, "version": 1}, indent=1),
     "wrapped-late.json": json.dumps({"version": 1, "examples": ROWS}),
+    "pandas.json": json.dumps({name: {n: row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
     "clean.csv": table(ROWS),
     "UPPER.CSV": table(ROWS, quoting=csv.QUOTE_ALL),
     "semicolons.csv": table(ROWS, ";"),
@@ -261,6 +262,29 @@ def test_a_folder_of_splits_is_not_read_whole(tmp_path):
         save(tmp_path, name, name)
     assert values(tmp_path) == [{"text": "train-0.txt"}, {"text": "train-1.txt"}]
     assert values(tmp_path, key="data.eval") == values(tmp_path, split="test") == [{"text": "test.txt"}]
+
+
+@pytest.mark.parametrize(
+    ("names", "used", "warning"),
+    [
+        (["training.txt", "testing.txt"], ["training.txt"], ""),
+        (["state.txt"], ["state.txt"], ""),
+        (["train.txt", "test.txt", "more.txt"], ["train.txt"], "of no split, and are left out: 'more.txt'"),
+        (["data.txt", "test.txt"], ["data.txt", "test.txt"], "but are trained on: 'test.txt'"),
+        (["a.txt", "b.txt.zst"], ["a.txt"], "cannot be read, and are left out: 'b.txt.zst'"),
+    ],
+)
+def test_a_folder_neither_leaks_nor_loses_a_file_in_silence(tmp_path, caplog, names, used, warning):
+    for name in names:
+        save(tmp_path, name, name)
+    assert [row["text"] for row in values(tmp_path)] == used
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "~no-such-user/a.jsonl"], ids=["long", "home"])
+def test_a_path_that_cannot_be_looked_up_gives_one_message(name):
+    with pytest.raises(SapwoodError, match=r"data\.train: "):
+        read(name)
 
 
 def test_a_missing_file_suggests_its_neighbour(tmp_path):

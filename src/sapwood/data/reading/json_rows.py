@@ -110,7 +110,16 @@ def _unwrap(rows: Iterator[Found], known: Collection[str]) -> Iterator[Found]:
         lists = [only[key] for key in _WRAPPERS if isinstance(only.get(key), list)]
         if len(lists) == 1 and lists[0] and all(isinstance(row, dict) for row in lists[0]):
             head = [(0, row) for row in lists[0]]
+    if len(head) == 1 and isinstance(only := head[0][1], dict) and (index := _shared_index(only)):
+        head = [(0, {name: column[key] for name, column in only.items()}) for key in index]
     yield from chain(head, rows)
+
+
+def _shared_index(columns: dict[str, Any]) -> list[str]:
+    """The rows' numbers in what pandas writes by default: {"question": {"0": ..., "1": ...}, "answer": ...}."""
+    indexes = [list(column) if isinstance(column, dict) else [] for column in columns.values()]
+    is_table = indexes and all(index == indexes[0] for index in indexes) and all(map(str.isdigit, indexes[0]))
+    return indexes[0] if is_table else []
 
 
 class _Stream:

@@ -1,6 +1,7 @@
 """Finds the files behind a path, folder or glob, or the dataset behind a Hub id."""
 
 import glob
+import logging
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -9,10 +10,15 @@ from typing import Any
 
 from sapwood.config.data import Reading
 from sapwood.data.reading.formats import SUFFIXES, suffix
+from sapwood.data.wording import listed, printable
 from sapwood.errors import SapwoodError, first_line
 
-_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
-_METADATA = ("readme", "license", "dataset_info", "dataset_infos", "dataset_dict", "state")
+logger = logging.getLogger(__name__)
+
+_TRAINING = ("train", "training", "trainset")
+_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing", "testset", "holdout")
+_METADATA = re.compile(r"(readme|license)\.\w+|(dataset_infos?|dataset_dict|state)\.json")
+_UNREADABLE = (".zst", ".xz", ".bz2", ".zip", ".tar", ".xls", ".ods")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -22,6 +28,14 @@ def is_hub_id(name: str) -> bool:
 
 
 def find_files(name: str, split: str | None, held_out: bool, key: str) -> list[Path]:
+    try:
+        return _find_files(name, split, held_out, key)
+    except (OSError, RuntimeError) as error:  # the latter for the home folder of an unknown user
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise SapwoodError(f"{key}: cannot look for {name[:200]}: {cause}. Check the path.") from error
+
+
+def _find_files(name: str, split: str | None, held_out: bool, key: str) -> list[Path]:
     path = Path(name).expanduser()
     if path.is_file():
         return [path]
@@ -50,28 +64,46 @@ def _natural_order(path: Path) -> list[tuple[str, int]]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    def is_data(path: Path) -> bool:
+    def is_candidate(path: Path) -> bool:
         hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
         # `datasets` leaves the results of `map` and `filter` beside a saved dataset.
-        derived = path.stem.lower() in _METADATA or path.match("cache-*.arrow")
-        return suffix(path) in SUFFIXES and not hidden and not derived and path.is_file()
+        derived = _METADATA.fullmatch(path.name.lower()) or path.match("cache-*.arrow")
+        return not hidden and not derived and path.is_file()
 
-    return sorted(filter(is_data, folder.rglob("*")), key=_natural_order)
+    files = sorted(filter(is_candidate, folder.rglob("*")), key=_natural_order)
+    unreadable = [file for file in files if suffix(file) in _UNREADABLE]
+    _warn(folder, unreadable, "these files cannot be read, and are left out", "Unpack them, or save them as CSV")
+    return [file for file in files if suffix(file) in SUFFIXES]
+
+
+def _warn(folder: Path, files: list[Path], fact: str, remedy: str) -> None:
+    if files:
+        names = listed([file.relative_to(folder).as_posix() for file in files])
+        logger.warning("%s", printable(f"{folder}: {fact}: {names}. {remedy}."))
 
 
 def _files_of_split(folder: Path, files: list[Path], split: str | None, held_out: bool) -> list[Path]:
     """A folder with both train.jsonl and test.jsonl must not be trained on whole."""
 
-    def named(word: str) -> list[Path]:
-        pattern = re.compile(rf"(?<![a-z]){re.escape(word.lower())}(?![a-z])")
+    def named(*words: str) -> list[Path]:
+        pattern = re.compile(rf"(?<![a-z])({'|'.join(re.escape(word.lower()) for word in words)})(?![a-z])")
         return [file for file in files if pattern.search(file.relative_to(folder).as_posix().lower())]
 
-    splits = [word for word in ("train", *_HELD_OUT) if named(word)]
-    if split is None and not ("train" in splits and len(splits) > 1):
-        return files
-    if split is not None and not named(split):
-        raise SapwoodError(f"No file in {folder} has '{split}' in its name. Check data.split, or remove it.")
-    return named(split or _default_split(splits, held_out, str(folder)))
+    if split is not None:
+        if not named(split):
+            raise SapwoodError(f"No file in {folder} has '{split}' in its name. Check data.split, or remove it.")
+        return named(split)
+    training, others = named(*_TRAINING), named(*_HELD_OUT)
+    if training and others:
+        unassigned = sorted(set(files) - {*training, *others}, key=_natural_order)
+        _warn(folder, unassigned, "these files are of no split, and are left out", "To use them, name them as sources")
+        chosen = next(filter(None, map(named, _HELD_OUT))) if held_out else training
+    else:
+        chosen = files
+    if not held_out and len(others) < len(files):
+        suspects = sorted({*chosen} & {*others}, key=_natural_order)
+        _warn(folder, suspects, "these files are named as if held out, but are trained on", "Move them if they are")
+    return chosen
 
 
 def _default_split(splits: Collection[str], held_out: bool, name: str) -> str:

@@ -63,7 +63,7 @@ def _without_arrays(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
-    return [_without_arrays(item) for item in value] if isinstance(value, list) else value
+    return [_without_arrays(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _check_limits(row: Mapping[Any, Any]) -> bool:
