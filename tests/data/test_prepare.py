@@ -243,6 +243,11 @@ def test_a_saved_mix_has_its_repeats_and_held_out_rows(tiny_model, tmp_path):
         load(tiny_model, source, save_mix=source["path"])
 
 
+def test_a_template_given_as_text_is_refused(tiny_model):
+    with pytest.raises(SapwoodError, match=r"Save it as a \.jinja file"):
+        load(tiny_model, questions(1), template="{{ messages[0].content }}" * 20)
+
+
 def test_a_setting_with_no_effect_is_refused(tiny_model, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", questions(1))
     with pytest.raises(SapwoodError, match=r"data\.split applies to a Hub dataset or a folder"):

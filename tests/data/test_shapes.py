@@ -44,6 +44,9 @@ def record(row, kind=None, **settings):
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "tools": "[]"},
         {"conversations": {"from": ["human", "gpt"], "value": ["q", "a"]}, "system": ""},
         {"text": "\n\nHuman: q\n\nAssistant: a"},
+        {"text": "Human: q\r\n\r\nAssistant: a"},
+        {"text": "Human: q\nAssistant: a"},
+        {"text": json.dumps([Q, A])},
         {"text": "### Human: q### Assistant: a"},
     ],
 )
@@ -63,6 +66,9 @@ def test_spellings_of_a_chat(row):
         {"prompt": "q", "completion": "a", "system": ""},
         {"messages": [Q], "response": "a"},
         {"prompt": json.dumps([Q]), "completion": json.dumps([A])},
+        {"prompt": "q", "completion": json.dumps([A])},
+        {"prompt": "q", "completion": repr([Q, A])},
+        {"question": "q", "answer": "Human: q\n\nAssistant: a", "tools": " "},
     ],
 )
 def test_spellings_of_a_question_and_answer(row):
@@ -77,6 +83,8 @@ def test_spellings_of_a_question_and_answer(row):
         {"prompt": [Q], "chosen": [Q, A], "rejected": [Q, B]},
         {"prompt": "q", "chosen": [Q, A], "rejected": [Q, B], "messages": [Q, A], "score_chosen": 8},
         {"question": "q", "chosen": "a", "rejected": "b"},
+        {"prompt": "q", "messages": [Q, A], "chosen": "a", "rejected": "b"},
+        {"messages": json.dumps([Q]), "chosen": '{"from": "gpt", "value": "a"}', "rejected": repr(B)},
         {"chosen_messages": [Q, A], "rejected_messages": [Q, B]},
         {"chosen": json.dumps([Q, A]), "rejected": json.dumps([Q, B])},
         {"conversations": [{"from": "human", "value": "q"}], "chosen": {"from": "gpt", "value": "a"}, "rejected": B},
@@ -93,6 +101,44 @@ def test_implicit_chats_split_at_a_message():
     longer = assistant("a and more")
     assert record({"chosen": [Q, B, Q, A], "rejected": [Q, B, Q, longer]}) == Record([Q, B, Q], ([A], [longer]))
     assert record({"chosen": [Q, A], "rejected": [Q, A, Q, B]}) == Record([Q], ([A], [A, Q, B]))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "repeated", "expected"),
+    [
+        ([SYSTEM, Q], [Q], [SYSTEM, Q]),
+        ([Q], [SYSTEM, Q], [SYSTEM, Q]),
+        ([SYSTEM], [SYSTEM, Q], [SYSTEM, Q]),
+        ([user("q ")], [Q], [Q]),
+        ([user("p"), B, Q], [Q], [user("p"), B, Q]),
+        ([Q], [user("p"), B, Q], [user("p"), B, Q]),
+        ([user("p"), B], [Q], [user("p"), B, Q]),
+    ],
+)
+def test_a_prompt_that_the_replies_repeat_in_part_occurs_once(prompt, repeated, expected):
+    for given in (prompt, json.dumps(prompt)):
+        row = {"prompt": given, "chosen": [*repeated, A], "rejected": [*repeated, B]}
+        assert record(row) == Record(expected, ([A], [B]))
+
+
+@pytest.mark.parametrize("dialogue", ["Human: x\n\nAssistant: y", json.dumps([user("x"), assistant("y")])])
+def test_a_dialogue_that_is_asked_for_stays_text(dialogue):
+    assert record({"question": "Write one.", "answer": dialogue}) == Record(
+        [user("Write one.")], ([assistant(dialogue)],)
+    )
+
+
+def test_a_dialogue_that_is_asked_about_stays_text():
+    question = "Human: x\n\nAssistant: y\n\nWho was rude?"
+    assert record({"question": question, "answer": "a"}) == Record([user(question)], ([A],))
+
+
+@pytest.mark.parametrize(
+    "flags", [{"weight": 1, "train": False}, {"masked": True}, {"loss_mask": 0}, {"trainable": "false"}]
+)
+def test_any_flag_can_leave_a_turn_untrained(flags):
+    found = record({"messages": [Q, assistant("a", **flags), Q, assistant("b", masked=False)]})
+    assert found.replies[0][1::2] == [assistant("a", weight=0), B]
 
 
 def test_alpaca_with_input_system_and_history():
@@ -173,6 +219,16 @@ def test_tokenised_rows():
     assert record({"prompt_input_ids": [5], "chosen_input_ids": [5, 6], "rejected_input_ids": [5, 7]}) == pair
 
 
+def test_every_part_of_a_tokenised_row_keeps_to_its_masks():
+    padded = {"prompt_ids": [0, 5], "chosen_ids": [6, 0], "rejected_ids": [7]}
+    masks = {"prompt_attention_mask": [0, 1], "chosen_attention_mask": [1, 0], "rejected_attention_mask": [1]}
+    assert record(padded | masks) == Record(Tokens((5,)), (Tokens((6,)), Tokens((7,))))
+    expected = Record(Tokens((5, 6)), (Tokens((7, 8), (True, False)),))
+    assert record({"prompt_ids": [5, 6], "completion_ids": [7, 8], "completion_mask": [1, 0]}) == expected
+    assert record({"input_ids": [5, 6, 7, 8], "assistant_mask": [0, 0, 1, 0]}) == expected
+    assert record({"prompt_ids": [5, 6], "input_ids": [5, 6, 7]}) == Record(Tokens((5, 6)), (Tokens((7,), (True,)),))
+
+
 def test_columns_and_prompt_template():
     row = {"Title": "q", "posts": [{"body": "a"}], "label": "news", "response": "b", "input": "x", "n": None}
     columns = {"completion": "posts.0.body", "label": None}
@@ -206,6 +262,9 @@ def test_columns_and_prompt_template():
         ({"chosen": [Q, A], "rejected": [user("other"), B]}, {}, "share no prompt"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, {}, "unshifted"),
         ({"input_ids": [1, -2]}, {}, "no token id"),
+        ({"input_ids": [1, 2], "prompt_ids": [3]}, {}, "does not begin with 'prompt_ids'"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1], "completion_mask": [1, 1]}, {}, "Keep one of them"),
+        ({"messages": [Q, assistant([{"type": "tool_result", "content": "r"}])]}, {}, "message of its own"),
         (Q, {}, "a single message"),
     ],
 )
@@ -218,6 +277,58 @@ def test_every_example_in_the_manual_trains(tiny_model):
     assert len(EXAMPLES) > 20
     for row in EXAMPLES:
         assert [result.status for result in load(tiny_model, [row]).rows()] == ["ok"], row
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "warning"),
+    [
+        ({"instruction": "q", "input": "x", "output": ""}, {}, "'output' is blank"),
+        ({"instruction": "", "input": "", "output": "a"}, {}, "'instruction' is blank"),
+        ({"question": "q", "chosen": " ", "rejected": "b"}, {}, "'chosen' is blank"),
+        ({"messages": [Q, assistant("")]}, {}, "an assistant turn is blank"),
+        ({"prompt": "q", "input": "oak", "output": "a"}, {}, "'input' is left out"),
+        ({"text": "some", "target": "oak"}, {}, "'target' is left out"),
+        ({"prompt": [Q], "history": [["oak", "ash"]], "completion": "a"}, {}, "'history' is left out"),
+        ({"messages": [SYSTEM, Q, A], "rule": "oak"}, {"columns": {"system": "rule"}}, "'rule' is left out"),
+        ({"chosen": [Q, A], "rejected": [Q, B], "n": 1}, {"prompt_template": "{n}"}, "data.prompt_template has no"),
+        ({"prompt": "q", "chosen": "q a", "rejected": "q b"}, {}, "the reply begins with the prompt"),
+        ({"prompt": [Q, B], "completion": [A]}, {}, "the prompt ends with an assistant turn"),
+        ({"text": "some", "label": 0}, {}, "a text with no prompt is trained whatever its label"),
+        ({"input_ids": [1, 2], "target_mask": [0, 1]}, {}, "'target_mask' is not read"),
+        ({"text": "some"}, {"style": "chat"}, "data.style=chat has no effect"),
+        ({"messages": [Q, A]}, {"style": "plain"}, "data.style=plain has no effect"),
+    ],
+)
+def test_doubtful_rows_are_counted_and_named(tiny_model, caplog, row, settings, warning):
+    for _ in ("rendered", "cached"):
+        caplog.clear()
+        assert len(load(tiny_model, [row] * 3, **settings).train) == 3
+        (said,) = caplog.messages
+        assert said.startswith(f"data.train, row 1 and 2 later rows: {warning}")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "", "input": "q", "output": "a"},
+        {"prompt": "Do this:\nq", "instruction": "Do this:", "input": "q", "output": "a"},
+        {"prompt": "q", "chosen": [Q, A], "rejected": [Q, B], "answer": "oak"},
+        {
+            "prompt": "Human: q\n\nAssistant:",
+            "chosen": "Human: q\n\nAssistant: a",
+            "rejected": "Human: q\n\nAssistant: b",
+        },
+        {"messages": [Q, A], "prompt": "q", "history": "[]"},
+        {"input_ids": [1, 2], "labels": None},
+    ],
+)
+def test_a_column_that_only_repeats_the_row_raises_no_doubt(tiny_model, caplog, row):
+    assert load(tiny_model, [row]).train and not caplog.messages
+
+
+def test_a_source_of_two_styles_gets_a_warning(tiny_model, caplog):
+    load(tiny_model, [{"prompt": "q", "completion": "a", "system": "s"}, {"prompt": "q", "completion": "a"}])
+    assert "1 of its 2 rows are plain text" in caplog.text
 
 
 def test_the_manual_lists_every_column_name():

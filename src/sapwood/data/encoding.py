@@ -9,6 +9,7 @@ from sapwood.data.reading.rows import RawRow, place
 from sapwood.data.records import Example, Kind, Record, RowError, Tokens
 from sapwood.data.rendering import Rendered, Renderer
 from sapwood.data.shapes.convert import NOTES, WORDS, LeftOut, convert
+from sapwood.data.shapes.doubts import doubts
 from sapwood.data.shapes.fields import Fields
 from sapwood.data.shapes.recognise import UNANSWERED, Shaped, recognise
 from sapwood.data.store import Chunk, Encoded, Summary, encode, encode_dropped
@@ -65,7 +66,7 @@ class Job:
             record = convert(shaped, self.kind)
         except RowError as error:
             return error
-        self._describe(fields, shaped, summary)
+        self._describe(row, fields, shaped, summary)
         return record
 
     def _check_like_the_rest(self, shaped: Shaped) -> None:
@@ -81,21 +82,17 @@ class Job:
             f"{WORDS[self.holds or self.kind]}. Complete it, or move it to another source."
         )
 
-    def _describe(self, fields: Fields, shaped: Shaped, summary: Summary) -> None:
+    def _describe(self, row: RawRow, fields: Fields, shaped: Shaped, summary: Summary) -> None:
         summary.shapes[shaped.shape] += 1
         if len(summary.columns) < _MOST_COLUMNS:
             summary.columns.update({name: False for name in fields.row if name not in summary.columns})
         summary.columns.update(dict.fromkeys(fields.used, True))
         if note := NOTES.get((shaped.kind, self.kind)):
             (summary.warnings if shaped.kind == "scored" else summary.notes)[note] = None
-        for role in ("question", "prompt", "completion"):
-            if fields.peek(role) == "" and fields.name(role) in fields.used and "input" not in fields.used:
-                summary.warnings[f"'{fields.name(role)}' is blank in some rows, and is read as empty text."] = None
-        if isinstance(shaped.record.prompt, str):
-            if self.renderer.has_chat_template and self.reading.style != "plain":
-                summary.notes[_PLAIN_PROMPTS if "prompt" in fields else _PLAIN] = None
-            if "label" in fields and shaped.kind == "supervised":
-                summary.warnings["Texts with no prompt are all trained, whatever their label."] = None
+        for doubt in doubts(fields, shaped, self.reading.style, self.kind):
+            summary.doubt(doubt, (1, row.file, row.number, row.line))
+        if isinstance(shaped.record.prompt, str) and self.renderer.has_chat_template and not self.reading.style:
+            summary.notes[_PLAIN_PROMPTS if "prompt" in fields else _PLAIN] = None
 
     def _encode(self, row: RawRow, record: Record, rendered: Rendered | RowError, summary: Summary) -> Encoded:
         if isinstance(rendered, RowError):

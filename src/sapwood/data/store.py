@@ -50,6 +50,9 @@ def _loads(blob: bytes) -> Any:
     return _PlainUnpickler(io.BytesIO(blob)).load()
 
 
+Doubted = tuple[int, int, int, int]  # how many rows, and the file, number and line of the first
+
+
 @dataclass
 class Summary:
     """What is said about a source, so that it can be said again without reading it."""
@@ -59,12 +62,19 @@ class Summary:
     notes: dict[str, None] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
     file_warnings: list[tuple[int, str]] = field(default_factory=list)
+    doubts: dict[str, Doubted] = field(default_factory=dict)
+
+    def doubt(self, clause: str, rows: Doubted) -> None:
+        known = self.doubts.get(clause)
+        self.doubts[clause] = (known[0] + rows[0], *known[1:]) if known else rows
 
     def add(self, other: "Summary") -> None:
         self.shapes.update(other.shapes)
         self.columns.update({name: used or self.columns.get(name, False) for name, used in other.columns.items()})
         self.notes.update(other.notes)
         self.warnings.update(other.warnings)
+        for clause, rows in other.doubts.items():
+            self.doubt(clause, rows)
 
 
 Encoded = tuple[tuple[int, ...], bytes]  # a line of the index, and the row's bytes

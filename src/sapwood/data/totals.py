@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sapwood.data.reading.rows import place
 from sapwood.data.records import Kind
 from sapwood.data.store import DROPPED, TRUNCATED
 from sapwood.data.table import Examples, Indices, Part, Table
@@ -70,6 +71,7 @@ def warning_lines(kind: Kind, train: Examples, held_out: Examples) -> Iterator[s
         for part in table.parts:
             yield from (f"{part.rows.names[file]}: {said}" for file, said in part.store.summary.file_warnings)
             yield from part.store.summary.warnings
+            yield from _doubt_lines(part)
         for status, verb in ((DROPPED, "Dropped"), (TRUNCATED, "Truncated")):
             if len(rows := np.flatnonzero(table.index["status"] == status)):
                 total = count(len(table), f"{adjective}row")
@@ -81,6 +83,18 @@ def warning_lines(kind: Kind, train: Examples, held_out: Examples) -> Iterator[s
             f"Held-out examples also occur in the training data ({len(leaked):,} of {len(held_out):,}), "
             f"the first at {held_out.table.result(int(leaked[0])).origin}. "
             "Held-out metrics will look better than they are, so remove the duplicates."
+        )
+
+
+def _doubt_lines(part: Part) -> Iterator[str]:
+    summary = part.store.summary
+    for clause, (rows, file, number, line) in summary.doubts.items():
+        others = f" and {count(rows - 1, 'later row')}" if rows > 1 else ""
+        yield f"{place(part.rows.names[file], number, line)}{others}: {clause}"
+    if 0 < (plain := sum(n for shape, n in summary.shapes.items() if "plain text" in shape)) < summary.shapes.total():
+        yield (
+            f"{part.rows.name} mixes two styles: {plain:,} of its {summary.shapes.total():,} rows are plain text, "
+            "with no chat template. If that is not meant, look for a stray file, or set data.style."
         )
 
 

@@ -54,6 +54,8 @@ def _built_in(name: str, start: str, end: str) -> str:
 
 def _named_source(name: str) -> str:
     """The template in a .jinja file, or that of another model."""
+    if "{%" in name or "{{" in name:
+        raise SapwoodError("data.template takes a template's name, not its text. Save it as a .jinja file.")
     path = Path(name).expanduser()
     if path.suffix in (".jinja", ".j2", ".jinja2") or path.is_file():
         try:

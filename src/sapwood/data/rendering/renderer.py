@@ -26,8 +26,6 @@ from sapwood.errors import SapwoodError
 from sapwood.runtime import hub
 from sapwood.runtime.files import digest
 
-VERSION = "1"  # raise it with any change to the ids, flags or warnings that a row gets
-
 _CONTEXT_NAMES = (
     "max_position_embeddings",
     "n_positions",
@@ -139,7 +137,7 @@ class Renderer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes whenever a row might be rendered differently. No path or model name is part of it."""
+        """Changes whenever this code might render a row differently. No path or model name is part of it."""
         reset(self.tokenizer.backend_tokenizer)
         settings = (
             sorted(self.tokenizer.special_tokens_map.items()),
@@ -151,7 +149,6 @@ class Renderer:
             self._chat_warnings,
         )
         return digest(
-            VERSION,
             transformers.__version__,
             self.tokenizer.backend_tokenizer.to_str(),
             self.tokenizer.chat_template,

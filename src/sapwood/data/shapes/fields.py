@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from sapwood.config.data import Reading
+from sapwood.config.data import ROLES, Reading
 from sapwood.data.reading.rows import TOO_DEEP, checked, column_key, describe
 from sapwood.data.records import RowError
 from sapwood.errors import suggest
@@ -37,12 +37,16 @@ SPELLINGS = {
     "template_options": ("chat_template_kwargs",),
     "input_ids": ("input_ids",),
     "labels": ("labels",),
-    "mask": ("completion_mask", "assistant_masks", "loss_mask"),
+    "mask": ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "response_mask"),
     "attention_mask": ("attention_mask",),
     "prompt_ids": ("prompt_ids", "prompt_input_ids"),
     "completion_ids": ("completion_ids", "completion_input_ids"),
     "chosen_ids": ("chosen_ids", "chosen_input_ids"),
     "rejected_ids": ("rejected_ids", "rejected_input_ids"),
+    "prompt_attention_mask": ("prompt_attention_mask", "prompt_mask"),
+    "completion_attention_mask": ("completion_attention_mask",),
+    "chosen_attention_mask": ("chosen_attention_mask",),
+    "rejected_attention_mask": ("rejected_attention_mask",),
     "chosen_labels": ("chosen_labels",),
     "rejected_labels": ("rejected_labels",),
     "media": ("images", "image", "videos", "video", "audios", "audio"),
@@ -50,7 +54,7 @@ SPELLINGS = {
 TEMPLATE = "data.prompt_template"  # stands where a column's name would
 _ROLE_OF = {spelling: role for role, spellings in SPELLINGS.items() for spelling in spellings}
 # Beside a reply, these hold the reference answer that it is checked against.
-_REFERENCES = ("solution", "answer", "target", "targets")
+REFERENCES = ("solution", "answer", "target", "targets")
 _TOKENS = tuple(role for role in SPELLINGS if role.endswith("_ids"))
 _OTHER_PROMPTS = ("prompt", "question", "input", "messages", *_TOKENS)
 # A column that the user names takes the place of those that would give the row another shape.
@@ -107,6 +111,7 @@ class Fields:
     def __init__(self, row: Mapping[str, Any], settings: Reading) -> None:
         self.row = row
         self.used: dict[str, None] = {}
+        self._taken: set[str] = set()
         mapping = settings.columns or {}
         self._named = _candidates(tuple(row), tuple(mapping.items()))
         self._found = {
@@ -129,6 +134,9 @@ class Fields:
         """Whether the row has a column for this part, but nothing in it."""
         return role in self._named and role not in self._found
 
+    def is_taken(self, role: str) -> bool:
+        return role in self._taken
+
     def name(self, role: str) -> str:
         return self._found[role][0][0] if role in self._found else self._named.get(role, [role])[0]
 
@@ -142,10 +150,10 @@ class Fields:
         (name, value), *rivals = self._found[role]
         for rival, other in rivals:
             same_name = column_key(rival) == column_key(name)
-            if other != value and other != "" and (same_name or column_key(rival) not in _REFERENCES):
-                raise RowError(
-                    f"both '{name}' and '{rival}' could be the {role}. Choose one, as in data.columns.{role}={name}."
-                )
+            if other != value and other != "" and (same_name or column_key(rival) not in REFERENCES):
+                remedy = f"Choose one, as in data.columns.{role}={name}" if role in ROLES else "Keep one of them"
+                raise RowError(f"both '{name}' and '{rival}' could be the {role}. {remedy}.")
+        self._taken.add(role)
         self.used.update(dict.fromkeys(self._template_columns if name == TEMPLATE else [name]))
         return value
 
@@ -157,7 +165,7 @@ class Fields:
         if role not in self:
             return None
         value = self.take(role)
-        return (as_structure(value, self.name(role)) if isinstance(value, str) and value.strip() else value) or None
+        return (value.strip() and as_structure(value, self.name(role)) if isinstance(value, str) else value) or None
 
     def _look_up(self, column: str, setting: str) -> Any:
         """A column's value. A dotted name reaches inside it, as `answers.text.0` does."""

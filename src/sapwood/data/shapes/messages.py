@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import takewhile
 from typing import Any
 
 from sapwood.data.reading.rows import column_key, describe
@@ -15,9 +16,10 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **{"system": "system", "developer": "developer"},
 }
-_WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
+_WEIGHTS = ("weight", "loss_weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 _TRANSCRIPTS = (
-    (re.compile(r"\s*Human:"), re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")),
+    (re.compile(r"\s*Human:"), re.compile(r"(?:\A\s*|\n\r?\n)(Human|Assistant):")),
+    (re.compile(r"\s*Human:"), re.compile(r"(?:\A\s*|\n)(Human|Assistant):")),
     (re.compile(r"\s*### Human:"), re.compile(r"### (Human|Assistant):")),
 )
 
@@ -104,13 +106,21 @@ def _read_extras(item: dict[str, Any], message: Message, field: str) -> None:
         message["tool_call_id"] = as_text(call_id, f"{field}.tool_call_id")
     if name := item.get("name"):
         message["name"] = as_text(name, f"{field}.name")
-    weight = _first(item, *_WEIGHTS)
-    if weight is not None and message["role"] == "assistant":
-        number = as_number({"true": 1, "false": 0}.get(str(weight).lower(), weight), f"{field}.weight")
-        if number is not None and number < 0:
-            raise RowError(f"'{field}' has the weight {number}. Use 0 to leave a turn untrained, or more.")
-        if number is not None and number != 1:
-            message["weight"] = number
+    if message["role"] == "assistant" and (weight := _weight(item, field)) != 1:
+        message["weight"] = weight
+
+
+def _weight(item: dict[str, Any], field: str) -> float:
+    """The first weight that is given, unless any flag leaves the turn untrained."""
+
+    def read(key: str) -> float | None:
+        value = item.get(key)
+        return as_number({"true": 1, "false": 0}.get(str(value).lower(), value), f"{field}.{key}")
+
+    weights = [weight for key in _WEIGHTS if key in item and (weight := read(key)) is not None] or [1.0]
+    if min(weights) < 0:
+        raise RowError(f"'{field}' has the weight {min(weights)}. Use 0 to leave a turn untrained, or more.")
+    return 0.0 if 0 in weights or read("masked") else weights[0]
 
 
 def _are_parts(content: dict[str, Any] | list[Any]) -> bool:
@@ -133,6 +143,8 @@ def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]
         elif kind in ("tool_call", "tool_calls", "tool_use"):
             message.setdefault("tool_calls", []).extend(_calls(part if body is None else body, where))
         elif kind == "tool_result":
+            if message["role"] == "assistant":
+                raise RowError(f"'{where}' is a tool result in the assistant's turn. Make it a message of its own.")
             result = {"role": "tool", "content": body or "", "tool_call_id": part.get("tool_use_id")}
             results.extend(_read_message(result, where))
         else:
@@ -190,6 +202,23 @@ def last_answer(messages: list[Message]) -> int:
     """The index of the assistant's last turn; the length if it has none."""
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return turns[-1] if turns else len(messages)
+
+
+def after_prompt(prompt: list[Message], chat: list[Message]) -> list[Message]:
+    """The whole chat, whether `chat` follows the prompt or repeats some or all of it."""
+    asked, said = ([(m["role"], m["content"].strip()) for m in messages] for messages in (prompt, chat))
+    start, own_start = _instructions(prompt), _instructions(chat)
+    # A prompt of one question may be the chat's last.
+    candidates = said if len(asked) == start + 1 else said[own_start : own_start + 1]
+    if start < len(asked) and asked[start] in candidates:
+        return chat if own_start else prompt[:start] + chat
+    overlap = next((n for n in range(min(len(asked), len(said)), 0, -1) if asked[-n:] == said[:n]), 0)
+    return prompt + chat[overlap:]
+
+
+def _instructions(messages: list[Message]) -> int:
+    """How many system and developer messages open a chat."""
+    return sum(1 for _ in takewhile(lambda message: message["role"] in ("system", "developer"), messages))
 
 
 def split_shared(chats: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:

@@ -1,17 +1,19 @@
 """Works out a row's shape from its columns."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sapwood.config.data import Reading
 from sapwood.data.reading.rows import describe
-from sapwood.data.records import Content, Kind, Message, Record, RowError
+from sapwood.data.records import Kind, Message, Record, RowError
 from sapwood.data.shapes.fields import TEMPLATE, Fields, as_label, as_list, as_number, as_text
-from sapwood.data.shapes.messages import as_messages, as_tools, last_answer, split_shared, transcript
+from sapwood.data.shapes.messages import after_prompt, as_messages, as_tools, last_answer, split_shared, transcript
 from sapwood.data.shapes.tokens import read_tokens
 
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_WRITTEN_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["']\w+["']\s*:""")
 UNANSWERED = "chats with no answer"
 Given = tuple[str, Any]  # a field's name and its value
 
@@ -96,8 +98,9 @@ def _read_text(fields: Fields, style: str | None) -> Shaped:
     if fields.name("text") == "content" and "role" in fields.row:
         raise RowError('the row is a single message. Put each whole chat in one row, as {"messages": [...]}.')
     text = fields.text("text")
-    if style != "plain" and (turns := transcript(text)):
-        return _with_label(fields, Shaped("supervised", "chats (transcripts)", Record([], (turns,))))
+    if style != "plain" and (turns := transcript(text) or _written_messages(text, fields.name("text"))):
+        chat = _with_system(fields, turns)
+        return _with_label(fields, Shaped("supervised", "chats (transcripts)", Record([], (chat,))))
     return Shaped("supervised", "plain text", Record("", (text,)))
 
 
@@ -171,9 +174,12 @@ def _assemble(fields: Fields, role: str | None, replies: list[Given], style: str
     written = isinstance(prompt, str) and bool(_WRITTEN_CHAT.match(prompt))
     if written or (len(replies) > 1 and all(isinstance(v, str) and _WRITTEN_CHAT.match(v) for _, v in replies)):
         replies = [(n, as_messages(v, n) if isinstance(v, str) and _WRITTEN_CHAT.match(v) else v) for n, v in replies]
+    if style != "plain":
+        replies = [(name, _written_reply(value, name, prompt) or value) for name, value in replies]
     chats = [_as_chat(value, name, style) for name, value in replies]
     form = "messages" if any(_is_structured(value) for _, value in replies) else "transcripts"
-    if replies and all(chat and chat[0]["role"] != "assistant" for chat in chats):
+    are_whole = replies and all(chat and chat[0]["role"] != "assistant" for chat in chats)
+    if are_whole and not _are_dialogues_asked_for(prompt, replies, chats):
         return form, _join_chats(fields, role, [chat or [] for chat in chats])
     if role is None:
         if any(_is_structured(value) for _, value in replies) or style == "chat":
@@ -183,8 +189,10 @@ def _assemble(fields: Fields, role: str | None, replies: list[Given], style: str
         opening = as_messages(fields.take(role), fields.name(role))
         return "messages", _chat_record(fields, opening, replies)
     question = _question(fields, role)
-    if style != "plain" and (turns := transcript(question)):
-        opening = turns[:-1] if turns[-1] == {"role": "assistant", "content": ""} else turns
+    turns = transcript(question) if style != "plain" else None
+    opening = turns[:-1] if turns and turns[-1] == {"role": "assistant", "content": ""} else turns or []
+    # A question that ends in an answer quotes a dialogue, and asks about it.
+    if turns and (role == "prompt" or opening != turns or turns[-1]["role"] == "user"):
         trimmed = [(name, value.strip() if isinstance(value, str) else value) for name, value in replies]
         return "transcripts", _chat_record(fields, opening, trimmed)
     if any(_is_structured(value) for _, value in replies) or not _is_plain(fields, role, style):
@@ -212,10 +220,35 @@ def _is_plain(fields: Fields, role: str, style: str | None) -> bool:
     )
 
 
+def _written_messages(value: Any, name: str) -> list[Message] | None:
+    """The answered chat, or the answer, that a table's cell spells in JSON; None if it holds any other text."""
+    if isinstance(value, str) and _WRITTEN_MESSAGE.match(value) and ("role" in value or "from" in value):
+        with suppress(RowError):
+            messages = as_messages(value, name)
+            return messages if last_answer(messages) < len(messages) else None
+    return None
+
+
+def _written_reply(value: Any, name: str, prompt: Any) -> list[Message] | None:
+    """A dialogue that has nothing to do with the prompt is an answer's text, and not the row's own chat."""
+    messages = _written_messages(value, name)
+    if messages and (messages[0]["role"] == "assistant" or any(m["content"] == prompt for m in messages)):
+        return messages
+    return None
+
+
 def _as_chat(value: Any, name: str, style: str | None) -> list[Message] | None:
     if _is_structured(value):
         return as_messages(value, name)
     return transcript(as_text(value, name)) if style != "plain" else None
+
+
+def _are_dialogues_asked_for(prompt: Any, replies: list[Given], chats: list[list[Message] | None]) -> bool:
+    """Transcripts that neither hold the prompt nor open alike are answers to it, as to "Write a dialogue"."""
+    open_alike = len(chats) > 1 and len({chat[0]["content"] for chat in chats if chat}) == 1
+    if open_alike or not isinstance(prompt, str):
+        return False
+    return all(isinstance(reply, str) and prompt.strip() not in reply for _, reply in replies)
 
 
 def _question(fields: Fields, role: str) -> str:
@@ -247,19 +280,21 @@ def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
 def _chat_record(fields: Fields, opening: list[Message], replies: list[Given]) -> Record:
     if not opening:
         raise RowError("the prompt has no messages. Fill it in, or remove the row.")
-    answers: list[Content] = [
+    answers: list[list[Message]] = [
         as_messages(value, name) if _is_structured(value) else [{"role": "assistant", "content": as_text(value, name)}]
         for name, value in replies
     ]
+    # Some pairs come with `messages` that end in the chosen reply.
+    if len(answers) > 1 and (given := next((a for a in answers if a and opening[1:][-len(a) :] == a), None)):
+        opening = opening[: -len(given)]
     return Record(_with_system(fields, opening), tuple(answers))
 
 
 def _join_chats(fields: Fields, role: str | None, chats: list[list[Message]]) -> Record:
     """Replies that are whole chats carry their own prompt, which a prompt column at most repeats."""
-    if role and _is_structured(fields.peek(role)):
+    if role and (_is_structured(given := fields.peek(role)) or _WRITTEN_CHAT.match(str(given))):
         opening = as_messages(fields.take(role), fields.name(role))
-        if opening and not any(chat[0] == opening[0] for chat in chats):
-            chats = [opening + chat for chat in chats]
+        chats = [after_prompt(opening, chat) for chat in chats]
     shared, rests = split_shared(chats)
     if not any(message["role"] not in ("system", "developer") for message in shared):
         raise RowError("the chats differ from their first question on, so they share no prompt. Give them one.")

@@ -1,7 +1,7 @@
 """Rows that are already tokenised."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import compress
 
 from sapwood.data.records import Kind, Record, RowError, Tokens
 from sapwood.data.shapes.fields import Fields, as_list
@@ -12,17 +12,21 @@ _NO_PROMPT = Tokens(())
 
 def read_tokens(fields: Fields) -> tuple[Kind, Record] | None:
     """None unless the row holds token ids."""
-    prompt = Tokens(_ids(fields, "prompt_ids")) if "prompt_ids" in fields else _NO_PROMPT
+    prompt = _part(fields, "prompt") if "prompt_ids" in fields else _NO_PROMPT
     if "chosen_ids" in fields or "rejected_ids" in fields:
-        replies = [_side(fields, side) for side in ("chosen", "rejected")]
+        replies = [_part(fields, side) for side in ("chosen", "rejected")]
         if prompt.ids and all(reply.ids[: len(prompt.ids)] == prompt.ids for reply in replies):
             replies = [_tail(reply, len(prompt.ids)) for reply in replies]
         return "pairs", Record(prompt, tuple(replies))
-    if "completion_ids" in fields and prompt.ids:
-        return "supervised", Record(prompt, (Tokens(_ids(fields, "completion_ids")),))
+    if "completion_ids" in fields and prompt.ids and not ("input_ids" in fields and _has_flags(fields)):
+        return "supervised", Record(prompt, (_part(fields, "completion"),))
     if "input_ids" in fields:
-        return "supervised", _sequence(fields)
+        return "supervised", _sequence(fields, prompt)
     return ("prompts", Record(prompt)) if prompt.ids else None
+
+
+def _has_flags(fields: Fields) -> bool:
+    return "labels" in fields or "mask" in fields
 
 
 def _integers(fields: Fields, role: str) -> tuple[int, ...]:
@@ -60,25 +64,33 @@ def _labelled(fields: Fields, role: str, ids: Sequence[int]) -> tuple[bool, ...]
     return tuple(label != _IGNORED for label in labels)
 
 
-def _side(fields: Fields, side: str) -> Tokens:
-    ids = _ids(fields, f"{side}_ids")
-    return Tokens(ids, _labelled(fields, f"{side}_labels", ids) if f"{side}_labels" in fields else None)
+def _tokens(fields: Fields, ids_role: str, labels_role: str, mask_role: str, padding_role: str) -> Tokens:
+    """Ids without their padding. A token is trained if the labels and the mask, where given, both say so."""
+    ids = _ids(fields, ids_role)
+    readers = ((labels_role, _labelled), (mask_role, _mask))
+    flags = [read(fields, role, ids) for role, read in readers if role in fields]
+    real = _mask(fields, padding_role, ids) if padding_role in fields else [True] * len(ids)
+    trained = tuple(compress(map(all, zip(*flags, strict=True)), real)) if flags else None
+    return Tokens(tuple(compress(ids, real)), trained)
+
+
+def _part(fields: Fields, name: str) -> Tokens:
+    labels, mask = ("labels", "mask") if name == "completion" else (f"{name}_labels", "")
+    return _tokens(fields, f"{name}_ids", labels, mask, f"{name}_attention_mask")
 
 
 def _tail(tokens: Tokens, start: int) -> Tokens:
     return Tokens(tokens.ids[start:], tokens.trained and tokens.trained[start:])
 
 
-def _sequence(fields: Fields) -> Record:
-    ids = _ids(fields, "input_ids")
-    flags: list[Sequence[Any]] = [[True] * len(ids)]
-    if "labels" in fields:
-        flags.append(_labelled(fields, "labels", ids))
-    if "mask" in fields:
-        flags.append(_mask(fields, "mask", ids))
-    real = _mask(fields, "attention_mask", ids) if "attention_mask" in fields else flags[0]
-    kept = [index for index in range(len(ids)) if real[index]]
-    trained = tuple(all(flag[index] for flag in flags) for index in kept)
-    whole = Tokens(tuple(ids[index] for index in kept), trained)
-    start = trained.index(True) if any(trained) else 0
+def _sequence(fields: Fields, prompt: Tokens) -> Record:
+    whole = _tokens(fields, "input_ids", "labels", "mask", "attention_mask")
+    if whole.trained is None:
+        if whole.ids[: len(prompt.ids)] != prompt.ids:
+            raise RowError(
+                f"'{fields.name('input_ids')}' does not begin with '{fields.name('prompt_ids')}'. "
+                "Give the reply as 'completion_ids', or say what to train with 'labels'."
+            )
+        whole = Tokens(whole.ids, tuple(index >= len(prompt.ids) for index in range(len(whole.ids))))
+    start = next((index for index, trained in enumerate(whole.trained or ()) if trained), 0)
     return Record(Tokens(whole.ids[:start]), (_tail(whole, start),))
