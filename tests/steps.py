@@ -47,7 +47,7 @@ def settings(*layers):
 def build(*layers, examples=()):
     """The method of these settings, with reference scores ready for `examples`."""
     config = Config(**settings(*layers))
-    context = Context(config, place(config.model), prepare_data(config), 1, 0, lambda *task: [examples])
+    context = Context(config, place(config.model), prepare_data(config), 1, 0, None, lambda *task: [examples])
     return BUILDERS[config.method.name](context)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sapwood.config.load import read_file
 from sapwood.config.root import Config
+from sapwood.errors import SapwoodError
 
 if TYPE_CHECKING:
     from sapwood.training.run import Run
@@ -19,8 +20,10 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> "Run":
     """
     if isinstance(config, str | os.PathLike):
         config = read_file(Path(config))
+    if isinstance(config, Mapping):
+        config = Config(**{str(key): value for key, value in config.items()})
     if not isinstance(config, Config):
-        config = Config(**config)
+        raise SapwoodError(f"sapwood.train takes a Config, a dict or a YAML file's path, not {type(config).__name__}.")
     # torch takes seconds to import, so the settings are checked first.
     from sapwood.report.terminal import terminal
     from sapwood.training.run import run

@@ -25,6 +25,12 @@ def test_overrides_lie_over_a_file(tmp_path):
     assert config.train.schedule_options == {"x": 1e-6}
 
 
+@pytest.mark.parametrize(("output", "stop"), [("2026-12-25", "####"), ("007", "Answer:")])
+def test_text_that_yaml_would_misread_stays_text(output, stop):
+    config = from_arguments([*BASE, f"output={output}", f"rollout.stop={stop}", "rollout.top_k=0"])
+    assert (config.output, config.rollout.stop, config.rollout.top_k) == (output, (stop,), None)
+
+
 def test_a_reward_takes_options_or_is_a_list():
     (reward,) = from_arguments([*BASE, "method=grpo", "reward=regex", "reward.options.pattern=a+"]).reward
     assert (reward.name, reward.options) == ("regex", {"pattern": "a+"})
@@ -77,7 +83,10 @@ def test_every_method_has_settings_and_a_builder():
         ("model.precision=fp16", "'auto', 'fp32' or 'bf16'"),
         ("format_version=2", "Upgrade Sapwood"),
         ("train.steps", "key=value"),
-        ("output=[", "not valid YAML"),
+        ("train.steps=[", "not valid YAML"),
+        ("self=1", "no setting self"),
+        ("method=grpo method.beta=0.1", "Did you mean method.kl_coefficient?"),
+        ("method=grpo method.epsilon=0.1", "Did you mean method.clip_low?"),
     ],
 )
 def test_a_mistake_names_the_key_and_the_remedy(arguments, words):

@@ -62,3 +62,19 @@ def test_broken_weights_are_refused():
     model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(SapwoodError, match="NaN"):
         make_runner(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_unknown_soft_cap_is_found_even_where_logits_are_small(dtype):
+    def cap(module, inputs, output):
+        output.logits = 30 * (output.logits / 30).tanh()
+
+    model = make_model().to(dtype)
+    model.register_forward_hook(cap)
+    assert not make_runner(model).separate_head
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_model_that_sees_the_future_is_refused(packing):
+    with pytest.raises(SapwoodError, match="causal"):
+        make_runner(family("gemma3_text", use_bidirectional_attention=True), packing=packing)

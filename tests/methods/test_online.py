@@ -53,6 +53,49 @@ def test_an_unscored_reply_leaves_the_mean_and_the_loss(train):
     assert (line["reward"], line["unscored"], line["replies"]) == (pytest.approx(2 / 3), 0.25, 6)
 
 
+def test_a_reward_that_is_only_logged_scores_nothing(train):
+    (line,) = train({"reward": [lambda completions: [None, 1, 1, 1] * 2, {"name": "length", "weight": 0}]}).metrics
+    assert (line["reward"], line["unscored"], line["grad_norm"]) == (1, 0.25, 0)
+
+
+def test_a_step_with_no_score_logs_a_null_reward(train):
+    assert train({"reward": lambda completions: [None] * 8}).metrics[0]["reward"] is None
+
+
+def test_a_group_whose_greedy_reply_is_unscored_counts_as_unscored(train):
+    (line,) = train({"method": "remax", "reward": lambda completions: [1, 0, 1, 0, None] + [1, 0] * 2 + [0]}).metrics
+    assert (line["replies"], line["unscored"]) == (4, 0.5)
+
+
+def test_a_kl_in_the_reward_does_not_hide_a_lack_of_signal(train, capsys):
+    def reward(completion_ids, trainer_state):
+        return [0] * 8 if trainer_state.global_step else steps.varied(completion_ids)
+
+    run = train({"method": {"kl_coefficient": 0.1, "kl_in": "reward"}, "reward": reward, "train": {"steps": 4}})
+    assert [line["no_signal"] for line in run.metrics] == [0, 1, 1, 1]
+    said = capsys.readouterr().err
+    assert said.count("no signal") == 1 and "method.kl_in=loss" in said
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        ({"method": {"clip_high": 0.28}}, "Raise method.updates"),
+        ({"method": {"kl_coefficient": 0.1, "kl_kind": "k1"}}, "mean zero"),
+        ({"rollout": {"stop": r"\n"}}, "line break"),
+    ],
+)
+def test_settings_that_seldom_do_what_is_meant_get_a_warning(layer, words, train, capsys):
+    train(layer)
+    assert words in capsys.readouterr().err
+
+
+def test_logged_replies_with_nothing_to_compare_are_refused(tiny_model, tmp_path):
+    rows = [{"prompt": f"Colour {i}:", "completion": " red", "score": i} for i in range(3)]
+    with pytest.raises(sapwood.SapwoodError, match="nothing to compare"):
+        sapwood.train({"method": "opmd", "model": tiny_model, "data": rows, "output": tmp_path / "run"})
+
+
 def test_a_run_with_no_signal_says_so_and_moves_nothing(train, tiny_model, capsys):
     run = train({"reward": lambda completions: [1] * 4 + [0] * 4, "train": {"weight_decay": 0.1}})
     assert (run.metrics[0]["no_signal"], run.metrics[0]["tokens"]) == (1, 0)

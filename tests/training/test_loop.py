@@ -126,6 +126,13 @@ def test_a_run_that_stays_non_finite_stops(train, monkeypatch, tmp_path):
     assert not (tmp_path / "run/model").exists()
 
 
+@pytest.mark.parametrize("every", [1, 500])
+def test_diverged_weights_are_never_saved(every, train, tmp_path):
+    with pytest.raises(SapwoodError, match="not finite"):
+        train({"method": "sft", "train": {"learning_rate": 1e30, "steps": 4, "checkpoint_every": every}})
+    assert not {"model", "checkpoints"} & {path.name for path in (tmp_path / "run").iterdir()}
+
+
 def test_the_saved_model_loads_with_its_template_and_stop_tokens(train, tmp_path):
     model = save_model(tmp_path / "model", eos_token_id=0)  # its config does not know the template's end token
     rows = [{"question": f"Say {i}", "answer": "red cat"} for i in range(8)]

@@ -10,6 +10,7 @@ import sapwood
 from sapwood import SapwoodError
 from sapwood.training import checkpoints
 from sapwood.training.loop import Loop
+from sapwood.training.tally import Tally
 from tests import steps
 from tests.tiny import save_model
 from tests.training.test_loop import column, weights
@@ -95,7 +96,7 @@ def test_a_finished_run_says_so_and_can_be_extended(train, tmp_path, capsys):
     assert "has finished" in capsys.readouterr().err
     extended = train(layer, {"train": {"epochs": 2, "eval_every": 7}})
     assert_same(extended, train(layer, {"train": {"epochs": 2}}, output="long"))
-    with pytest.raises(SapwoodError, match="is at step 6"):
+    with pytest.raises(SapwoodError, match="has 6 steps"):
         train(layer, {"train": {"steps": 3}})
 
 
@@ -157,5 +158,48 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, monkeypatch):
     root = train({"train": {"steps": 1, "keep_checkpoints": 1}}).output / "checkpoints"
     monkeypatch.setattr(checkpoints, "save_file", full)
     with pytest.raises(SapwoodError, match="No space left"):
-        train({"train": {"steps": 2}})
+        train({"train": {"steps": 3, "checkpoint_every": 1}})
     assert checkpoints.latest(root).step == 1 and len(list(root.iterdir())) == 1
+    run = train({"train": {"steps": 3, "checkpoint_every": 9}})  # only the last checkpoint fails
+    assert weights(run) and checkpoints.latest(root).step == 1
+
+
+def test_running_out_of_memory_names_the_remedy_and_loses_no_step(train, monkeypatch):
+    unbroken, run = train(output="unbroken"), Tally.run
+
+    def too_large(*arguments):
+        run(*arguments)  # which leaves gradients behind
+        monkeypatch.setattr(Tally, "run", run)
+        raise torch.OutOfMemoryError
+
+    after_step(monkeypatch, 2, lambda: monkeypatch.setattr(Tally, "run", too_large))
+    with pytest.raises(SapwoodError, match=r"micro_batch_tokens.*Step 2 is saved"):
+        train()
+    assert_same(train(), unbroken)
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_hold_its_folder(train):
+    with pytest.raises(SapwoodError, match="reward"):
+        train(PPO, {"reward": lambda completions: 1 / 0})
+    assert len(train().metrics) == 3
+
+
+def test_a_changed_architecture_is_refused(train, tmp_path):
+    layer = {"method": "sft", "model": save_model(tmp_path / "model")}
+    train(layer)
+    save_model(tmp_path / "model", hidden_act="relu")
+    with pytest.raises(SapwoodError, match="in hidden_act"):
+        train(layer, {"train": {"epochs": 2}})
+
+
+def test_raised_epochs_outrank_the_saved_steps_and_paths_may_be_respelt(train, tmp_path):
+    path = steps.write_rows(tmp_path / "pairs.jsonl", steps.pairs(10))
+    train({"data": path, "train": {"steps": 2}})
+    assert len(train({"data": f"{tmp_path}/./pairs.jsonl", "train": {"steps": 2, "epochs": 2}}).metrics) == 6
+
+
+def test_an_adaptive_schedule_pins_its_interval(train):
+    layer = {"data": {"eval_fraction": 0.2}, "train": PLATEAU}
+    train(layer)
+    with pytest.raises(SapwoodError, match="eval_every"):
+        train(layer, {"train": {"eval_every": 1, "epochs": 2}})

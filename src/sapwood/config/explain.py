@@ -27,6 +27,14 @@ FOREIGN_NAMES = {
     "ref_model": "method.reference",
     "bf16": "model.precision",
     "dtype": "model.precision",
+    "epsilon": "method.clip_low",
+    "epsilon_high": "method.clip_high",
+    "num_iterations": "method.updates",
+    "scale_rewards": "method.std",
+    "importance_sampling_level": "method.ratio",
+    "mask_truncated_completions": "method.mask_truncated",
+    "beta": "method.kl_coefficient",
+    "reward_funcs": "reward",
     "num_generations": "rollout.group_size",
     "max_completion_length": "rollout.max_new_tokens",
 }
@@ -52,7 +60,11 @@ def explain(error: ValidationError, keys: list[str], method: str) -> str:
 def _unknown(key: str, keys: list[str], method: str) -> str:
     section, _, leaf = key.rpartition(".")
     siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
-    if section == "method" and (users := [name for name, kind in METHODS.items() if leaf in kind.model_fields]):
+    if (
+        section == "method"
+        and FOREIGN_NAMES.get(leaf) not in keys
+        and (users := [name for name, kind in METHODS.items() if leaf in kind.model_fields])
+    ):
         return (
             f"The method {method} would ignore {key}, which is for {', '.join(users)}. "
             f"Remove it. The keys of {method} are: {', '.join(siblings)}."

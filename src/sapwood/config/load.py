@@ -12,6 +12,7 @@ from sapwood.config.section import Section
 from sapwood.errors import SapwoodError
 
 SHORT_FORMS = {"method": "name", "model": "name", "data": "train", "reward": "name"}
+TEXT_KEYS = {"output"}  # where 2026-12-25 or 007 is a name
 
 
 class Loader(yaml.SafeLoader):
@@ -66,15 +67,22 @@ def _parse_override(argument: str) -> dict[str, Any]:
     key, equals, text = argument.partition("=")
     if not equals or not all(key.split(".")) or key.startswith("-"):
         raise SapwoodError(f"Cannot read '{argument}'. Write settings as key=value, such as train.steps=100.")
+    value = text if key in TEXT_KEYS and text != "null" and not text.startswith(("'", '"')) else _parse_value(key, text)
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _parse_value(key: str, text: str) -> Any:
     try:
         value = yaml.load(text, Loader)
     except yaml.YAMLError as error:
         raise SapwoodError(
             f"Setting {key}: its value is not valid YAML. To pass it as text, quote it twice: {key}=\"'...'\"."
         ) from error
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+    # To YAML, `####` is a comment and `Answer:` is a mapping.
+    misread = text.startswith("#") or (isinstance(value, dict) and not text.lstrip().startswith("{"))
+    return text if misread else value
 
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

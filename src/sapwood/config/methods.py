@@ -41,7 +41,7 @@ class ReferenceSettings(PreferenceSettings):
     """A separate reference model, with the same tokenizer. By default it is the model as it starts."""
 
 
-class IPOSettings(ReferenceSettings):
+class OptionalReferenceSettings(ReferenceSettings):
     reference_free: bool = False
     """Use zeros in place of the reference's log-probabilities."""
 
@@ -52,7 +52,7 @@ class IPOSettings(ReferenceSettings):
         return self
 
 
-class DPOSettings(IPOSettings):
+class DPOSettings(OptionalReferenceSettings):
     label_smoothing: Smoothing = 0.0
     """The share of preferences taken to be the wrong way round."""
 
@@ -163,7 +163,7 @@ class GRPOSettings(ClippedSettings, GroupSettings):
 
 class PairwiseOPMDSettings(GroupSettings):
     tau: PositiveFloat = 1.0
-    """The strength of the pull towards the policy that gave the replies."""
+    """τ, which scales the loss and softens `logavgexp`. Only `kl_coefficient` holds the policy back."""
 
 
 class OPMDSettings(PairwiseOPMDSettings):
@@ -193,7 +193,7 @@ METHODS: dict[str, type[MethodSettings]] = {
     "dpo_norm": NormalisedDPOSettings,
     "simpo": SimPOSettings,
     "wpo": DPOSettings,
-    "ipo": IPOSettings,
+    "ipo": OptionalReferenceSettings,
     "orpo": ORPOSettings,
     "kto": KTOSettings,
     "reward": RewardModelSettings,

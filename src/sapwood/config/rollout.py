@@ -11,6 +11,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _zero_as_none(value: Any) -> Any:
+    return None if type(value) is int and value == 0 else value  # as transformers spells it
+
+
 class RolloutSettings(Section):
     SPEED_KEYS: ClassVar[frozenset[str]] = frozenset({"cache_tokens", "log_groups"})
 
@@ -20,8 +24,8 @@ class RolloutSettings(Section):
     """A reply that has not stopped by this length is truncated."""
     temperature: NonNegativeFloat = 1.0
     """Divides the logits, in sampling and in the loss alike."""
-    top_k: PositiveInt | None = None
-    """Samples among this many of the likeliest tokens."""
+    top_k: Annotated[PositiveInt | None, BeforeValidator(_zero_as_none)] = None
+    """Samples among this many of the likeliest tokens; null sets no limit."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Samples among the likeliest tokens that together reach this probability."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)] = ()

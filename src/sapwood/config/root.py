@@ -35,7 +35,7 @@ class Config(Section):
     versions: dict[str, str] = Field(default_factory=dict)
     """The library versions that a run started with. A run records them."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         version = settings.get("format_version", FORMAT_VERSION)
         if version != FORMAT_VERSION:
             raise SapwoodError(
@@ -98,7 +98,7 @@ class Config(Section):
                 raise ValueError(f"{method.name} learns from replies that vary. Set rollout.temperature above 0")
             return self
         because = "with no reward it trains on logged replies" if self.kind == "scored" else "it samples nothing"
-        ignored = [f"rollout.{key}" for key in sorted(rollout.model_fields_set)] + ["reward"] * bool(self.reward)
+        ignored = ["reward"] if self.reward else [f"rollout.{key}" for key in sorted(rollout.model_fields_set)]
         if ignored:
             raise ValueError(f"The method {method.name} would ignore {ignored[0]}, because {because}. Remove it")
         if self.kind == "scored":

@@ -1,8 +1,9 @@
 """The self-check: at load, a small pack is scored both ways, and a mismatch selects the plain path."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,84 +17,76 @@ from sapwood.trees.tree import Branch
 
 logger = logging.getLogger(__name__)
 
-# The error allowed between two ways of computing a result, relative to its size. Rounding stays well under it.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 8e-2}
+# The errors allowed, relative to a result's size. Rounding stays well under them.
+SAME_SHAPES = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
+OTHER_SHAPES = {torch.float32: 1e-3, torch.bfloat16: 8e-2}
+LOUD = 50.0  # the root mean square of logits at which any soft-cap shows
 
 
 def make_runner(model: PreTrainedModel, *, packing: bool = True) -> Runner:
     """The fastest way to run `model` that gives the model's own results."""
-    probe = _probe(model)
-    original = model.config._attn_implementation
-    own = Runner(model, packed=False, separate_head=not model.can_generate(), own_implementation=original)
-    with torch.no_grad():
-        expected = _outputs(own, probe)
-    if not expected.isfinite().all():
+    probe, original = _probe(model), model.config._attn_implementation
+    runner = Runner(model, packed=False, separate_head=True, own_implementation=original)
+    try:
+        plain = _trace(runner, probe)
+        if model.can_generate():
+            _check_head(runner, probe, plain.states)
+    except Exception as error:
+        if not model.can_generate():
+            raise
+        logger.warning("Using the model's own full logits, which needs more memory: %s.", _reason(error))
+        runner = replace(runner, separate_head=False)
+        plain = _trace(runner, probe)
+    if not plain.states.isfinite().all():
         raise SapwoodError(f"The model {model.name_or_path} gives NaN or infinite outputs. Check its weights.")
-    runner = replace(own, separate_head=True)
-    if reason := _fault(lambda: _compare(runner, probe, expected)):
-        logger.warning("Using the model's own full logits, which needs more memory: its head is unusual (%s).", reason)
-        runner = own
+    if plain.leak > SAME_SHAPES[model.dtype]:
+        raise SapwoodError(
+            f"The model {model.name_or_path} lets a token see those after it, so it would read what it is to predict. "
+            "Name a causal language model."
+        )
     if not packing:
         return runner
     packed = replace(runner, packed=True)
-    if reason := _fault(lambda: _try_packs(packed, probe, expected)):
-        logger.warning("Taking the plain, slower path, because this model cannot run on packs: %s.", reason)
+    try:
+        _try_packs(packed, probe, plain.states)
+    except Exception as error:
+        logger.warning("Taking the plain, slower path, because this model cannot run on packs: %s.", _reason(error))
         model.set_attn_implementation(original)
         return runner
     return packed
 
 
-def _fault(check: Callable[[], None]) -> str | None:
-    try:
-        check()
-    except Unsupported as error:
-        return str(error)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # model code that meets an argument it does not expect can raise anything
-        return f"its code raised {type(error).__name__}: {first_line(error)}"
-    return None
+@torch.no_grad()
+def is_sound(runner: Runner) -> bool:
+    """Whether the model's outputs are finite. Finite weights can still be so large that they are not."""
+    states = runner(_probe(runner.model)).values
+    return bool((runner.head(states) if runner.model.can_generate() else states).isfinite().all())
+
+
+def _reason(error: Exception) -> str:
+    """Model code that meets an argument it does not expect can raise anything, so any error selects a fallback."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return str(error) if isinstance(error, Unsupported) else f"it raised {type(error).__name__}: {first_line(error)}"
 
 
 def _probe(model: PreTrainedModel) -> list[Branch]:
-    """A tree of two branches, and after it a tree of one."""
+    """A tree of two branches, and after it in the pack a tree of one."""
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    ids = np.sort(np.random.default_rng(0).choice(np.arange(vocabulary // 8, vocabulary // 2), 18))
-    return [
-        Branch.reply(ids[:4], ids[4:9]),
-        Branch.reply(ids[:4], ids[9:13]),
-        Branch.reply(ids[13:15], ids[15:]),
-    ]
+    ids = np.sort(np.random.default_rng(0).choice(np.arange(vocabulary // 8, vocabulary // 2), 20))
+    first, last = ids[:4], ids[13:15]
+    return [Branch.reply(first, ids[4:9]), Branch.reply(first, ids[9:13]), Branch.reply(last, ids[15:])]
 
 
-def _outputs(runner: Runner, branches: list[Branch]) -> Tensor:
-    """At every token of every branch, the logits; or for a classifier, the backbone's states."""
-    states = runner(branches)
-    values = states.values[np.concatenate(states.paths)]
-    return runner.head(values) if runner.model.can_generate() else values.float()
-
-
-@torch.no_grad()
-def _compare(runner: Runner, probe: list[Branch], expected: Tensor) -> None:
-    errors = (_outputs(runner, probe) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
-    # In bf16 a near tie between two experts can flip, which moves a few tokens a long way.
-    error = errors.max() if runner.model.dtype == torch.float32 else errors.quantile(0.75)
-    if not error <= TOLERANCE[runner.model.dtype]:
-        raise Unsupported(f"its outputs differ from a plain forward pass by {error:.2%}")
-
-
-def _try_packs(runner: Runner, probe: list[Branch], expected: Tensor) -> None:
-    if getattr(runner.model.config.get_text_config(), "attn_temperature_tuning", False):
-        # This starts thousands of tokens into a row, where no small probe reaches.
-        raise Unsupported("it scales attention by a token's place in the row, not by its position id")
-    runner.model.set_attn_implementation(IMPLEMENTATION)
-    _check_isolation(runner, probe)
-    _compare(runner, probe, expected)
+@dataclass(frozen=True)
+class _Trace:
+    states: Tensor  # at every token of every branch
+    leak: float  # how far one token depends on others than its ancestors, relative to all that it depends on
 
 
 @torch.enable_grad()
-def _check_isolation(runner: Runner, probe: list[Branch]) -> None:
-    """A branch's gradient at tokens outside it is exactly zero, so even a leak below the rounding noise shows."""
+def _trace(runner: Runner, probe: list[Branch]) -> _Trace:
+    """Follows the gradient of one token back to the input. Where nothing leaks it is exactly zero, even in bf16."""
     inputs: list[Tensor] = []
 
     def watch(module: object, arguments: object, embeddings: Tensor) -> Tensor:
@@ -102,10 +95,46 @@ def _check_isolation(runner: Runner, probe: list[Branch]) -> None:
 
     with runner.model.get_input_embeddings().register_forward_hook(watch):
         states = runner(probe)
-    last = max(states.paths, key=lambda path: path[-1])
-    values = states.values[last].float()
+    seen = states.paths[-1][:4]
+    values = states.values[seen].float()
     direction = torch.arange(values.shape[-1], device=values.device).cos()
     (gradient,) = torch.autograd.grad((values * direction).sum(), inputs[0])
-    outside = np.setdiff1d(np.arange(len(states.values)), last)
-    if gradient[0, outside].any():
+    sizes = gradient.flatten(0, 1).double().norm(dim=-1)
+    leak = sizes[np.setdiff1d(np.arange(len(sizes)), seen)].sum() / sizes.sum().clamp(min=1e-300)
+    return _Trace(states.values.detach()[np.concatenate(states.paths)], leak.item())
+
+
+def _errors(actual: Tensor, expected: Tensor) -> Tensor:
+    return (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-12)
+
+
+@contextmanager
+def _amplified(runner: Runner, states: Tensor) -> Iterator[None]:
+    projection = runner.model.get_output_embeddings()
+    factor = LOUD / projection(states).float().square().mean().sqrt().clamp(min=1e-6).item()
+    with projection.register_forward_hook(lambda module, arguments, logits: logits * factor):
+        yield
+
+
+@torch.no_grad()
+def _check_head(runner: Runner, probe: list[Branch], states: Tensor) -> None:
+    with _amplified(runner, states):
+        own = replace(runner, separate_head=False)(probe)
+        error = _errors(runner.head(states), own.values[np.concatenate(own.paths)]).max()
+    if error > SAME_SHAPES[runner.model.dtype]:
+        raise Unsupported(f"its head is unusual, and moves the logits by {error:.2%}")
+
+
+def _try_packs(runner: Runner, probe: list[Branch], expected: Tensor) -> None:
+    if getattr(runner.model.config.get_text_config(), "attn_temperature_tuning", False):
+        # This starts thousands of tokens into a row, where no small probe reaches.
+        raise Unsupported("it scales attention by a token's place in the row, not by its position id")
+    runner.model.set_attn_implementation(IMPLEMENTATION)
+    packed = _trace(runner, probe)
+    if packed.leak:
         raise Unsupported("a recurrent, convolutional or linear-attention layer carries one example into the next")
+    errors = _errors(packed.states, expected)
+    # In bf16 a near tie between two experts can flip, which moves a few tokens a long way.
+    error = errors.max() if runner.model.dtype == torch.float32 else errors.quantile(0.75)
+    if not error <= OTHER_SHAPES[runner.model.dtype]:
+        raise Unsupported(f"its outputs differ from a plain forward pass by {error:.2%}")

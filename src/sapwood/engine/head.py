@@ -29,7 +29,8 @@ class Head:
         config = model.config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0
-        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+        softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        return cls(model.get_output_embeddings(), scale, softcap)
 
     def __call__(self, states: Tensor) -> Tensor:
         logits = self.projection(states).float()

@@ -38,7 +38,10 @@ class Runner:
     @property
     def module(self) -> nn.Module:
         """What gives the states."""
-        return self.model.get_decoder() if self.separate_head else self.model
+        if not self.separate_head:
+            return self.model
+        decoder = self.model.get_decoder()
+        return getattr(decoder, "model", decoder) if decoder is self.model else decoder
 
     @property
     def head(self) -> Head:

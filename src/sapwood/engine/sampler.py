@@ -113,7 +113,7 @@ class LocalSampler:
             probabilities = logp.exp()
             entropy = -torch.linalg.vecdot(probabilities, logp)
             if entropy.isnan().any():
-                raise SapwoodError("The model's logits are not finite. Lower train.learning_rate.")
+                raise SapwoodError("The model's logits are not finite. Check its weights.")
             tokens = draw(probabilities, draws[:, position], settings.top_k, settings.top_p)
             if None in seeds:
                 tokens = torch.where(greedy, logp.argmax(-1), tokens)

@@ -63,6 +63,11 @@ class _Mask:
 
     window: Window | None
 
+    def __getitem__(self, index: tuple[object, ...]) -> "_Mask":
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise Unsupported("its layers take the attention mask apart")
+        return self
+
 
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> _Mask:
     if mask_function is causal_mask_function:

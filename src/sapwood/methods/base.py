@@ -69,12 +69,20 @@ class Context:
     data: Prepared
     steps: int
     start: int  # the steps that a resumed run has behind it
+    saved_reference: str | None  # the key of the reference that it had then
     # Every batch to come, shown as the named task. The flag leaves out those that run before the first update.
     upcoming: Callable[[str, bool], Iterable[Sequence[Example]]]
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         train = self.config.train
         return Scorer(make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens)
+
+    def check_reference(self, key: str) -> None:
+        if self.saved_reference not in (None, key):
+            raise SapwoodError(
+                f"The reference model's weights are not those that the run in {self.config.output} started with. "
+                "Restore the files of `model` or `method.reference`, or set another output."
+            )
 
     def check_vocabulary(self, name: str, key: str) -> None:
         """A second model reads the policy's token ids, so they must mean the same to it."""

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from sapwood import functional
-from sapwood.config.methods import DPOSettings, IPOSettings, ORPOSettings, PreferenceSettings, SimPOSettings
+from sapwood.config.methods import (
+    DPOSettings,
+    OptionalReferenceSettings,
+    ORPOSettings,
+    PreferenceSettings,
+    SimPOSettings,
+)
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Work
@@ -47,7 +53,7 @@ def wpo(sums: Pairs, means: Pairs, settings: DPOSettings) -> tuple[Tensor, Pairs
     return dpo(sums, means, settings)[0] * functional.wpo_weight(means.chosen, means.rejected), sums
 
 
-def ipo(sums: Pairs, means: Pairs, settings: IPOSettings) -> tuple[Tensor, Pairs]:
+def ipo(sums: Pairs, means: Pairs, settings: OptionalReferenceSettings) -> tuple[Tensor, Pairs]:
     return functional.ipo_loss(**vars(means), beta=settings.beta), means
 
 
@@ -75,7 +81,7 @@ class Preference(Method):
         assert isinstance(context.config.method, PreferenceSettings)
         self.settings = settings = context.config.method
         self.reference: Reference | None = None
-        if isinstance(settings, IPOSettings) and not settings.reference_free:
+        if isinstance(settings, OptionalReferenceSettings) and not settings.reference_free:
             self.policy, self.reference = policy_and_reference(
                 context,
                 settings.reference,

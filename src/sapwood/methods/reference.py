@@ -53,8 +53,9 @@ def policy_and_reference(
 
 
 def _score(context: Context, scorer: Scorer, needs: Needs, at_start: bool) -> Reference:
-    key = fingerprint(scorer.runner.model)
-    cache = ScoreCache(key)
+    keys = fingerprint(scorer.runner.model)
+    context.check_reference(keys.weights)
+    cache = ScoreCache(keys.scores)
     try:
         for examples in context.upcoming("Reference scores", at_start):
             for trees in needs(examples):
@@ -63,7 +64,7 @@ def _score(context: Context, scorer: Scorer, needs: Needs, at_start: bool) -> Re
                     cache[_key(tree)] = sums
     finally:
         cache.save()
-    return Reference(key, cache, at_start)
+    return Reference(keys.weights, cache, at_start)
 
 
 def _key(tree: Tree) -> str:

@@ -2,13 +2,17 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from sapwood.errors import first_line
 from sapwood.runtime.files import atomic
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def save_model(
@@ -25,10 +29,18 @@ def save_model(
         except SafetensorError as error:
             raise OSError(first_line(error)) from error
         tokenizer.save_pretrained(draft)
+        _copy_processor(model, draft)
         if folder.exists():
             shutil.rmtree(previous, ignore_errors=True)
             folder.rename(previous)
     shutil.rmtree(previous, ignore_errors=True)
+
+
+def _copy_processor(model: PreTrainedModel, folder: Path) -> None:
+    """A model that also takes images or sound needs these to load."""
+    for name in PROCESSOR_FILES if model.config.sub_configs else ():
+        with suppress(OSError):  # no model has them all
+            shutil.copyfile(cached_file(model.name_or_path, name), folder / name)
 
 
 def _saveable(model: PreTrainedModel) -> GenerationConfig:

@@ -1,6 +1,7 @@
 """A run on standard error: a progress bar on a terminal, and plain lines elsewhere."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
 from transformers.utils import logging as transformers_logging
 
 from sapwood.training.events import Listener
@@ -67,7 +68,7 @@ class Terminal(Listener):
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}"
+    return "-" if value is None or math.isnan(value) else f"{value:.4g}"
 
 
 def _headline(metrics: Mapping[str, Any], prefix: str) -> str:
@@ -89,12 +90,14 @@ def terminal() -> Iterator[Terminal]:
     """Shows Sapwood's events and warnings, and quiets transformers' own notes and bars meanwhile."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     columns = (
-        TextColumn("{task.description}"),
-        BarColumn(20),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[status]}"),
+        TextColumn("{task.description}", table_column=Column(no_wrap=True)),
+        BarColumn(16, table_column=Column(width=16)),
+        MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        TextColumn("{task.fields[status]}", table_column=Column(ratio=1, no_wrap=True, overflow="ellipsis")),
     )
-    bars = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
+    bars = Progress(
+        *columns, console=console, transient=True, expand=True, refresh_per_second=2, disable=not console.is_terminal
+    )
     logger, handler = logging.getLogger("sapwood"), _Messages(console)
     verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()

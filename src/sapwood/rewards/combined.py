@@ -36,6 +36,8 @@ class Rewards:
                 f"No reward is set. Set it to file.py:name, a reward model or one of: {', '.join(BUILT_INS)}."
             )
         rewards: list[Reward] = []
+        if not any(entry.weight for entry in settings):
+            raise SapwoodError("Every reward has the weight 0, so nothing would be learned. Give one a weight.")
         for entry in settings:
             name, function = _resolve(entry, load_model)
             name = _unique(name, [reward.name for reward in rewards])
@@ -119,7 +121,8 @@ def _summed(score: Score) -> float | None:
 
 def _combine(weights: Sequence[float], scores: Sequence[Score]) -> tuple[float | None, list[float] | None]:
     """One reply's total, and the share of it that belongs to each token."""
-    weighted = list(zip(weights, scores, strict=True))
+    # A part that is only logged must not turn an unscored reply into a zero.
+    weighted = [(weight, score) for weight, score in zip(weights, scores, strict=True) if weight]
     terms = [weight * value for weight, score in weighted if (value := _summed(score)) is not None]
     rows = [[weight * value for value in score] for weight, score in weighted if isinstance(score, list)]
     return sum(terms) if terms else None, [sum(token) for token in zip(*rows, strict=True)] if rows else None

@@ -25,7 +25,8 @@ class State:
     """All that is not a tensor. The data's order, the schedule and every random stream follow from `step`."""
 
     step: int
-    reference: str | None
+    reference: str | None  # a key over its weights
+    architectures: dict[str, dict[str, Any]]  # the config of each model that is trained
     method: dict[str, Any]
 
 

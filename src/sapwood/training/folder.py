@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,13 @@ from filelock import FileLock, Timeout
 from sapwood.config.load import read_file
 from sapwood.errors import SapwoodError
 from sapwood.runtime.files import atomic, writing
+
+
+@dataclass(frozen=True)
+class Status:
+    data: str  # the fingerprint of the examples
+    steps: int
+    finished: bool = False  # whether model/ holds the result of those steps
 
 
 class RunFolder:
@@ -29,11 +37,14 @@ class RunFolder:
         self.saved: dict[str, Any] | None = None  # the settings of the run that is here already
 
     def __enter__(self) -> Self:
-        if self._settings.is_file() and self._is_ours():
-            self._acquire()
-            self.saved = read_file(self._settings)
-        else:
-            self._check_free()
+        with writing(self.path):
+            if self._is_ours():
+                self._acquire()
+            # A run that failed before its first step ended has nothing to keep, its settings included.
+            if self._is_ours() and self._has_trained():
+                self.saved = read_file(self._settings)
+            else:
+                self._check_free()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -42,8 +53,11 @@ class RunFolder:
     def _is_ours(self) -> bool:
         try:
             return bool(self.status())
-        except SapwoodError:
+        except (OSError, ValueError, TypeError):
             return False
+
+    def _has_trained(self) -> bool:
+        return self.model.exists() or self.checkpoints.exists() or not all(map(is_held_out, self.metrics()))
 
     def _acquire(self) -> None:
         try:
@@ -58,34 +72,29 @@ class RunFolder:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise SapwoodError(f"Cannot make {self.path}: {nearest} is not a writable folder. Set another output.")
-        # A run that was killed as it began may have left its lock, a draft or its status.
-        ours = (".lock", ".status.json.", ".config.yaml.", *["status.json"] * self._is_ours())
-        if nearest == self.path and any(not path.name.startswith(ours) for path in self.path.iterdir()):
+        drafts = (".lock", ".status.json.")  # what a run that was killed as it began may have left
+        is_empty = nearest != self.path or all(path.name.startswith(drafts) for path in self.path.iterdir())
+        if self._has_trained() or not (is_empty or self._is_ours()):
             raise SapwoodError(
-                f"The output folder {self.path} holds files that are not a run's, and is never overwritten. "
+                f"The output folder {self.path} holds other files, and is never overwritten. "
                 "Set another output, or empty it."
             )
 
-    def status(self) -> dict[str, Any]:
-        """`data` is the fingerprint of the examples, and `finished` is the step at which model/ was saved."""
-        try:
-            status = json.loads(self._status.read_bytes())
-            return {"data": status["data"], "finished": status["finished"]}
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SapwoodError(f"{self._status} is damaged. Restore it, or set another output.") from error
+    def status(self) -> Status:
+        return Status(**json.loads(self._status.read_bytes()))
 
-    def write_status(self, data: str, finished: int | None) -> None:
+    def write_status(self, status: Status) -> None:
         with atomic(self._status) as draft:
-            draft.write_text(json.dumps({"data": data, "finished": finished}))
+            draft.write_text(json.dumps(asdict(status)))
 
-    def begin(self, settings: Mapping[str, Any], data: str, step: int) -> None:
+    def begin(self, settings: Mapping[str, Any], status: Status, step: int) -> None:
         """Records the settings, and forgets whatever was logged after `step`."""
         if self.saved is None:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
             self._acquire()
             self._check_free()  # another run may have come and gone while this one loaded
-        self.write_status(data, None)
+        self.write_status(status)
         with atomic(self._settings) as draft:
             draft.write_text(yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
         for draft in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
@@ -96,6 +105,8 @@ class RunFolder:
         self._held_out_steps = {line["step"] for line in self.metrics() if is_held_out(line)}
 
     def append(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
+        if is_held_out(metrics):
+            self._held_out_steps.add(metrics["step"])
         for log, entries in ((self._samples, samples), (self._metrics, [metrics])):
             if entries:
                 with writing(log), log.open("a", encoding="utf-8") as file:
@@ -105,7 +116,6 @@ class RunFolder:
         return list(_entries(self._metrics)) if self._metrics.exists() else []
 
     def has_held_out(self, step: int) -> bool:
-        """Whether the run had taken its held-out metrics at `step` before it resumed."""
         return step in self._held_out_steps
 
 

@@ -3,15 +3,20 @@
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from sapwood.config.root import Config
+from sapwood.engine.check import is_sound
 from sapwood.errors import SapwoodError
 from sapwood.methods.base import Method, Work
+from sapwood.models.load import architecture
+from sapwood.runtime.device import memory_errors_explained
 from sapwood.runtime.seeds import derive
 from sapwood.training import checkpoints
 from sapwood.training.batches import Batches
@@ -25,6 +30,7 @@ from sapwood.training.tally import Tally
 logger = logging.getLogger(__name__)
 
 MOST_NON_FINITE_STEPS = 5  # in a row
+DIVERGED = "Start again in another output, with a lower train.learning_rate or with model.precision=fp32."
 
 
 @dataclass
@@ -38,27 +44,45 @@ class Loop:
     listener: Listener
     step: int = 0  # the last one that has ended
     non_finite_steps: int = 0
+    is_mid_step: bool = False  # the weights have moved since `step` ended
 
     def run(self) -> None:
-        train, steps = self.config.train, self.batches.steps
+        steps = self.batches.steps
         with deferred_signals() as stop:
-            try:
-                self.evaluate_if_due()
-                for step in self.listener.track("Training", range(self.step + 1, steps + 1), steps, self.step):
+            for step in self.listener.track("Training", range(self.step + 1, steps + 1), steps, self.step):
+                with self.saving_on_failure():
+                    self.evaluate_if_due()  # at step 0, or where a stopped run had not got to it
                     self.train_step(step)
                     self.evaluate_if_due()
-                    if train.checkpoint_every and (step % train.checkpoint_every == 0 or step == steps):
-                        self.checkpoint()
-                    if stop.requested:
-                        self.checkpoint()
-                        self.listener.note(f"Stopped and saved after step {step}. The same command resumes.")
-                        break
-            except SapwoodError as error:
-                # Such as a failing reward. The weights are those of the last step that ended.
-                if self.step and not self.non_finite_steps:
+                every = self.config.train.checkpoint_every
+                if stop.requested or (every and step % every == 0 and step < steps):
                     self.checkpoint()
-                    raise SapwoodError(f"{error} Step {self.step} is saved; the same command resumes.") from error
+                if stop.requested:
+                    self.listener.note(f"Stopped and saved after step {step}. The same command resumes.")
+                    return
+            self.evaluate_if_due()
+            self.refuse_diverged()
+            if self.config.train.checkpoint_every:
+                try:
+                    self.checkpoint()
+                except SapwoodError as error:  # the model is a third of the size, and may still fit
+                    logger.warning("%s Without its last checkpoint, this run cannot be extended.", error)
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """A failing reward or a lack of memory loses no step that has ended."""
+        try:
+            with memory_errors_explained():
+                yield
+        except SapwoodError as error:
+            if not self.step or self.non_finite_steps or self.is_mid_step:
                 raise
+            for optimizer in self.optimizers.values():
+                optimizer.zero_grad()
+            message = str(error)
+            traceback.clear_frames((error.__cause__ or error).__traceback__)  # they hold the failed pass's tensors
+            self.checkpoint()
+            raise SapwoodError(f"{message} Step {self.step} is saved; the same command resumes.") from error
 
     def train_step(self, step: int) -> None:
         started, factor, tally = time.perf_counter(), self.schedule.factor(step), Tally()
@@ -75,13 +99,13 @@ class Loop:
         metrics |= tally.means()
         finite = math.isfinite(metrics["loss"] + sum(sum(norm.values()) for norm in norms))
         self.non_finite_steps = 0 if finite else self.non_finite_steps + 1
-        self.step = step
+        self.step, self.is_mid_step = step, False
         self.method.observe(metrics)
         self.log(metrics, work.samples)
         if self.non_finite_steps >= min(MOST_NON_FINITE_STEPS, self.batches.steps):
             raise SapwoodError(
                 f"The loss or gradient was not finite in the {self.non_finite_steps} steps up to step {step}, "
-                "so none of them was applied. Lower train.learning_rate, or set model.precision=fp32."
+                f"so none of them was applied. {DIVERGED}"
             )
         if not finite:
             logger.warning("Step %d has a non-finite loss or gradient, so its update was skipped.", step)
@@ -98,6 +122,7 @@ class Loop:
         finite = math.isfinite(tally.means().get("loss", 0.0) + sum(norms.values()))
         for name, optimizer in self.optimizers.items():
             if finite:
+                self.is_mid_step = True
                 optimizer.step(rate_factor, norms[name])
             optimizer.zero_grad()
         return norms
@@ -124,6 +149,26 @@ class Loop:
         self.folder.append(metrics, samples)
         self.listener.measured(metrics)
 
+    def refuse_diverged(self) -> None:
+        """Such weights are never saved, where they could take the place of a good checkpoint."""
+        if not all(is_sound(trainee.scorer.runner) for trainee in self.method.trainees.values()):
+            raise SapwoodError(f"After step {self.step} the model's outputs are not finite. {DIVERGED}")
+
     def checkpoint(self) -> None:
-        state = checkpoints.State(self.step, self.method.reference_key, self.method.state())
+        self.refuse_diverged()
+        state = checkpoints.State(self.step, self.method.reference_key, self.architectures(), self.method.state())
         checkpoints.save(self.folder.checkpoints, state, self.optimizers, self.config.train.keep_checkpoints)
+
+    def architectures(self) -> dict[str, dict[str, Any]]:
+        return {name: architecture(trainee.scorer.runner.model) for name, trainee in self.method.trainees.items()}
+
+    def restore(self, state: checkpoints.State) -> None:
+        for name, now in self.architectures().items():
+            # Another version of transformers may know more keys, or fewer.
+            if changed := [key for key, value in state.architectures[name].items() if now.get(key, value) != value]:
+                raise SapwoodError(
+                    f"The model's config has changed since the run in {self.folder.path} started, in "
+                    f"{', '.join(changed)}. Restore the model's files, or set another output."
+                )
+        checkpoints.restore(self.folder.checkpoints, state.step, self.optimizers)
+        self.method.restore(state.method)

@@ -13,6 +13,7 @@ from sapwood.config.train import TrainSettings
 from sapwood.errors import SapwoodError, first_line, suggest
 
 ADAPTIVE = ("reduce_lr_on_plateau", "greedy")
+TEXT_OPTIONS = ("threshold_mode", "warmup_type", "decay_type")
 SUPPLIED = {"optimizer", "num_warmup_steps", "num_training_steps", "last_epoch", "mode", "verbose", "kwargs"}
 
 
@@ -46,7 +47,7 @@ class Schedule:
         """Hears a line of held-out metrics. An adaptive schedule follows the reward if any, or else the loss."""
         reward = held_out.get("eval_reward")
         figure = held_out.get("eval_loss") if reward is None else -reward
-        if figure is not None and not isinstance(self._scheduler, LambdaLR):
+        if figure is not None and math.isfinite(figure) and not isinstance(self._scheduler, LambdaLR):
             self._scheduler.step(figure)
 
 
@@ -66,7 +67,9 @@ def _options(name: str, settings: TrainSettings, steps: int) -> dict[str, Any]:
     if name in ADAPTIVE:
         maker = optimization.GreedyLR if name == "greedy" else ReduceLROnPlateau
     known = [key for key in inspect.signature(maker).parameters if key not in SUPPLIED]
-    for key in options:
+    for key, value in options.items():
+        if isinstance(value, str) and key not in TEXT_OPTIONS and key in known:
+            raise SapwoodError(f"train.schedule_options.{key} needs a number, not '{value}'.")
         if key not in known:
             remedy = suggest(key, known) if known else "Remove it."
             raise SapwoodError(f"train.schedule={settings.schedule} has no option '{key}'. {remedy}")
@@ -75,6 +78,8 @@ def _options(name: str, settings: TrainSettings, steps: int) -> dict[str, Any]:
         options.setdefault("min_lr_rate", 0.1)
     elif name == "warmup_stable_decay":
         options.setdefault("num_decay_steps", math.ceil(steps / 10))
+        if options["num_decay_steps"] > steps:
+            raise SapwoodError(f"train.schedule_options.num_decay_steps is over the {steps} steps there are. Lower it.")
     elif name == "greedy":
         options = {"min_lr": settings.learning_rate / 10, "max_lr": settings.learning_rate * 10, **options}
     return options

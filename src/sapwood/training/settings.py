@@ -1,5 +1,6 @@
 """A run's complete settings: defaults filled in for a new run, and held to the saved ones for a resumed run."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
@@ -17,6 +18,7 @@ from sapwood.data.prepare import Prepared
 from sapwood.errors import SapwoodError
 from sapwood.runtime.device import Placement
 from sapwood.runtime.hub import load_config
+from sapwood.training.schedule import ADAPTIVE
 
 MAY_CHANGE = {
     *(f"train.{key}" for key in TrainSettings.SPEED_KEYS),
@@ -24,6 +26,7 @@ MAY_CHANGE = {
     *(f"rollout.{key}" for key in RolloutSettings.SPEED_KEYS),
     *("reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
 }
+LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic"}
 # At these values a key asks for its default, which on a resume is the saved value.
 OPEN_VALUES = {("model", "precision"): "auto", ("data", "max_length"): None, ("train", "learning_rate"): None}
 
@@ -43,7 +46,7 @@ def check_trainable(config: Config) -> None:
 def output_folder(config: Config) -> Path:
     assert config.method is not None
     if config.output:
-        return Path(config.output).expanduser()
+        return Path(os.path.expanduser(config.output))  # noqa: PTH111 (pathlib's raises on an unknown user)
     source = config.data.train[0].path
     data = Path(source).name.partition(".")[0] if isinstance(source, str) else "rows"
     name = f"{config.method.name}-{Path(config.model.name).resolve().name}-{data}"
@@ -77,10 +80,13 @@ def resumed(config: Config, saved: Mapping[str, Any], output: Path) -> Config:
     changes = [f"method ({before.method.name} to {config.method.name})"]
     if config.method.name == before.method.name:
         # `steps` overrides `epochs`, so a saved one would hide a new number of epochs.
-        if "epochs" in given.get("train", {}) and config.train.epochs != before.train.epochs:
-            given["train"].setdefault("steps", None)
+        new_epochs = "epochs" in given.get("train", {}) and config.train.epochs != before.train.epochs
+        if new_epochs and config.train.steps in (None, before.train.steps):
+            given["train"]["steps"] = None
         config = Config(**merge(saved, given))
         changes = list(_changes(before.model_dump(mode="json"), config.model_dump(mode="json")))
+        if config.train.schedule in ADAPTIVE and config.train.eval_every != before.train.eval_every:
+            changes.append(f"train.eval_every, which the {config.train.schedule} schedule follows")
     if changes:
         raise SapwoodError(
             f"{output} holds a run with other settings, and is never overwritten. Changed: {'; '.join(changes)}. "
@@ -98,6 +104,8 @@ def _changes(before: Any, after: Any, key: str = "") -> Iterator[str]:
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for old, new in zip(before, after, strict=True):
             yield from _changes(old, new, key)
+    elif key in LOCATIONS and os.path.realpath(str(before)) == os.path.realpath(str(after)):
+        return
     elif isinstance(before, list) and isinstance(after, list):
         yield f"{key} ({len(before)} entries to {len(after)})"
     else:

@@ -1,5 +1,6 @@
 """Runs a method's passes, and reduces their terms: sum everything, then divide once."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,10 +39,9 @@ class Tally:
             self.tokens += scores.size
 
     def means(self) -> dict[str, float]:
-        """Each term's mean, and under `loss` their weighted sum, if any has a weight."""
-        means = {
-            name: float(total) / self._divisors[name] for name, total in self._sums.items() if self._divisors[name]
-        }
+        """Each term's mean, which is NaN over nothing, and under `loss` their weighted sum, if any has a weight."""
+        sums, divisors = self._sums, self._divisors
+        means = {name: float(sums[name]) / divisors[name] if divisors[name] else math.nan for name in sums}
         if weighted := [self._weights[name] * mean for name, mean in means.items() if self._weights[name]]:
             means["loss"] = sum(weighted)
         return means

@@ -23,7 +23,8 @@ class Anchor:
         model = load_language_model(context.config.model.name, context.placement)
         self._scorer = context.scorer(model)
         model.requires_grad_(False)
-        self.key = fingerprint(model)
+        self.key = fingerprint(model).weights
+        context.check_reference(self.key)
         self.coefficient = settings.kl_coefficient
 
     @property

@@ -58,6 +58,9 @@ class Collector:
         baselines = [group.pop().score if greedy else 0.0 for group in groups]
         # Resampling favours the prompts that the model sometimes fails, so the figures are of the first draw.
         metrics = _describe([outcome for group in groups for outcome in group])
+        if None in baselines:  # a group with no baseline is as good as unscored
+            pairs = zip(groups, baselines, strict=True)
+            metrics["unscored"] = mean_of([None in (o.score, baseline) for group, baseline in pairs for o in group])
         if isinstance(self._settings, GroupSettings) and self._settings.resample:
             metrics["resampled"] = Term(self._resample(examples, groups, step, self._settings.resample), len(groups))
         replies = [

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from sapwood.config.methods import GroupSettings, PolicyGradientSettings, PPOSettings
 from sapwood.data.records import Example
@@ -20,9 +19,9 @@ from sapwood.methods.policy.anchor import Anchor
 from sapwood.methods.policy.collector import Collector
 from sapwood.methods.policy.critic import Critic
 from sapwood.methods.policy.estimators import ESTIMATORS
-from sapwood.methods.policy.rollouts import Rollouts, Scored
+from sapwood.methods.policy.rollouts import OldPolicy, Rollouts, Scored
 from sapwood.methods.policy.surrogates import surrogate
-from sapwood.methods.policy.watch import Watch
+from sapwood.methods.policy.watch import Watch, warn_of_settings
 from sapwood.models.load import load_classifier
 from sapwood.rewards.combined import Rewards
 from sapwood.rewards.model import load_reward_model
@@ -39,13 +38,19 @@ class PolicyGradient(Method):
         self.temperature = config.rollout.temperature
         online = config.kind == "prompts"
         self.longest_reply = config.rollout.max_new_tokens if online else context.data.max_length
-        rewards = self._load_rewards(context) if online else None  # before the weights, so that a mistake is quick
-        self.policy = context.trainee()
-        self.collector = rewards and Collector(context, settings, self.estimator, rewards, self.policy.scorer)
+        warn_of_settings(config)
+        self.collector: Collector | None = None
+        if online:
+            rewards = self._load_rewards(context)  # before the weights, so that a mistake is quick
+            self.policy = context.trainee()
+            self.collector = Collector(context, settings, self.estimator, rewards, self.policy.scorer)
+        else:
+            logged.check(context.data.train)
+            self.policy = context.trainee()
         self.critic = Critic(context, settings) if isinstance(settings, PPOSettings) else None
         self.anchor = Anchor(context, settings) if settings.kl_coefficient or settings.kl_every else None
         self.reference_key = self.anchor.key if self.anchor else None
-        self.watch = Watch(context.steps)
+        self.watch = Watch(context.steps, online=online, dropout=config.model.dropout)
 
     def _load_rewards(self, context: Context) -> Rewards:
         def load_model(name: str) -> Any:
@@ -65,7 +70,7 @@ class PolicyGradient(Method):
         collected = self.collector.collect(examples, step) if self.collector else logged.collect(examples)
         work = self.learn(collected.replies, step)
         if not work.metrics:
-            logger.warning("Step %d is skipped: truncation or missing scores left no replies to compare.", step)
+            logger.warning("Step %d is skipped: no prompt was left with enough scored replies.", step)
         return replace(work, metrics={**collected.metrics, **work.metrics}, samples=collected.samples)
 
     def held_out(self, examples: Sequence[Example], step: int) -> Work:
@@ -83,23 +88,26 @@ class PolicyGradient(Method):
             return Work(())
         scorer, anchor = self.policy.scorer, self.anchor
         rollouts = Rollouts.of(replies, scorer.device)
-        metrics = {"replies": Term(len(replies), 1), "reward_spread": Term(rollouts.scores.std(correction=0), 1)}
+        values = self.critic.values(rollouts) if self.critic else torch.zeros_like(rollouts.rewards)
+        advantages = self.estimator.advantages(rollouts, values, self.settings).float()
+        groups = len(rollouts.groups.unique())
+        metrics = {
+            "replies": Term(len(replies), 1),
+            "reward_spread": Term(rollouts.scores.std() if len(replies) > 1 else math.nan, 1),
+            # Before any KL penalty, which would hide that the rewards say nothing.
+            "no_signal": Term(groups - len(rollouts.groups[advantages.any(1)].unique()), groups),
+        }
         if anchor and anchor.coefficient:
             metrics["kl_coefficient"] = Term(anchor.coefficient, 1)
         if anchor and not anchor.in_loss and anchor.is_due(step):
             kl = anchor.measure(scorer, rollouts.trees(scorer), rollouts.mask, self.temperature)
             metrics["kl"] = Term(kl, int(rollouts.mask.sum()))
-            penalty = anchor.coefficient * kl.double()
-            rollouts = replace(rollouts, rewards=rollouts.rewards - penalty, scores=rollouts.scores - penalty.sum(1))
-        values = self.critic.values(rollouts) if self.critic else torch.zeros_like(rollouts.rewards)
-        advantages = self.estimator.advantages(rollouts, values, self.settings).float()
-
-        has_signal = advantages.any(1)
-        groups = len(rollouts.groups.unique())
-        metrics["no_signal"] = Term(groups - len(rollouts.groups[has_signal].unique()), groups)
+            if anchor.coefficient:
+                rollouts = rollouts.penalised(anchor.coefficient * kl)
+                advantages = self.estimator.advantages(rollouts, values, self.settings).float()
         # A reply with no advantage has no gradient, unless the loss has another term. It stays in the divisors.
         others = self.settings.entropy_bonus or self.settings.balancing_weight or (anchor and anchor.in_loss)
-        rows = list(range(len(replies))) if others else has_signal.nonzero()[:, 0].tolist()
+        rows = list(range(len(replies))) if others else advantages.any(1).nonzero()[:, 0].tolist()
         passes = [self._policy_pass(rollouts, advantages, rows)] if rows else []
         if self.critic:
             passes.append(self.critic.training_pass(rollouts, values))
@@ -113,22 +121,16 @@ class PolicyGradient(Method):
         tokens, running = int(rollouts.mask.sum()), int(rollouts.mask[rows].sum())
         shares, divisor = self._averaging(rollouts.mask)
         advantages, shares = advantages[rows], shares[rows]
-        sampled = [torch.tensor(logp) for row in rows if (logp := rollouts.replies[row].sampled_logp)]
-        sampled_logp = pad_sequence(sampled, batch_first=True).to(scorer.device) if sampled else None
-        # The first update's own log-probabilities are the old policy's: no pass is spent, and its ratio is 1.
-        old_logp, is_known = torch.zeros_like(advantages), set[int]()
+        old_policy = OldPolicy([rollouts.replies[row] for row in rows], like=advantages)
 
         def terms(scores: Scores) -> dict[str, Term]:
-            if (first_row := int(scores.rows[0])) not in is_known:
-                is_known.add(first_row)
-                scores.store(old_logp, scores.logp.detach())
-            old, share = scores.select(old_logp), scores.select(shares)
+            old, share = old_policy.logp(scores), scores.select(shares)
             loss, clipped = surrogate(scores.logp, old, scores.select(advantages), scores.mask, settings)
             terms = {"policy_loss": Term(loss * share, divisor, 1.0), "approx_kl": Term(old - scores.logp, running)}
             if clipped is not None:
                 terms["clip_fraction"] = Term(clipped, tokens)
-            if sampled_logp is not None:
-                terms["sampler_gap"] = Term((old - scores.select(sampled_logp)).abs(), running)
+            if old_policy.sampled is not None:
+                terms["sampler_gap"] = Term((old - scores.select(old_policy.sampled)).abs(), running)
             if anchor:
                 kl = anchor.estimate(scores, reference)
                 terms |= {"kl": Term(kl, tokens), "kl_loss": Term(kl * share, divisor, anchor.coefficient)}

@@ -1,13 +1,31 @@
 """Off-policy training: replies come from the data, with the scores that they were logged with."""
 
+import logging
 from collections.abc import Sequence
 
 from sapwood import functional
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scorer
+from sapwood.errors import SapwoodError
 from sapwood.methods.base import Term
 from sapwood.methods.policy.collector import Collected, mean_of
 from sapwood.methods.policy.rollouts import Rollouts, Scored
+
+logger = logging.getLogger(__name__)
+
+
+def check(examples: Sequence[Example]) -> None:
+    """A reply teaches only by comparison with another to the same prompt."""
+    flat = sum(len(set(example.labels)) < 2 for example in examples)
+    if flat == len(examples):
+        raise SapwoodError(
+            "No prompt in the data has two replies with different scores, so there is nothing to compare. "
+            "Log several replies to each prompt, or label replies good and bad and use method=kto."
+        )
+    if flat:
+        logger.warning(
+            "%d of %d prompts lack two replies with different scores, and teach nothing.", flat, len(examples)
+        )
 
 
 def collect(examples: Sequence[Example]) -> Collected:

@@ -1,53 +1,79 @@
 """Plain warnings for when a run is not learning, or not learning what it seems to."""
 
 import logging
+import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from sapwood.config.methods import GRPOSettings, PolicyGradientSettings
+from sapwood.config.root import Config
+
 logger = logging.getLogger(__name__)
+
+CLIP_KEYS = ("clip_low", "clip_high", "ratio", "value_clip")
 
 
 @dataclass(frozen=True)
 class Rule:
     metric: str
-    limit: float
-    steps: int  # the metric's mean over this many steps is held to the limit
+    steps: int  # the rule judges the metric's mean over this many steps
+    is_broken: Callable[[float], bool]
     text: str
-    below: bool = False
+    topic: str = ""  # rules that see one cause share a topic, which is warned of once
 
 
-RULES = (
-    Rule(
-        "no_signal", 0.999, 3,
-        "no recent reply scored differently from its baseline, so there is no signal to learn from. Unless the task "
-        "is solved, check the rewards in samples.jsonl, or raise rollout.group_size or rollout.temperature",
-    ),
-    Rule("no_signal", 0.9, 10, "{value:.0%} of recent groups gave no signal. The prompts are too easy or too hard"),
-    Rule("reward_spread", 1e-12, 3, "every recent step gave all its replies one score. Check the reward", below=True),
-    Rule("truncated", 0.5, 3, "{value:.0%} of recent replies were truncated. Raise rollout.max_new_tokens"),
-    Rule("unscored", 0.5, 3, "the rewards gave None for {value:.0%} of recent replies, which teach nothing"),
-    Rule("entropy", 0.02, 5, "the entropy has fallen to {value:.3f}, so the replies barely vary", below=True),
-    Rule("kl", 2.0, 1, "the KL to the starting policy is {value:.2f} a token. Raise method.kl_coefficient"),
-    Rule("clip_fraction", 0.3, 3, "{value:.0%} of tokens are clipped. Lower method.updates or train.learning_rate"),
-    Rule("sampler_gap", 0.1, 3, "sampler and trainer differ by {value:.2f} nats a token. Try model.precision=fp32"),
-)  # fmt: skip
+SOLVED = "Unless the task is solved, check the rewards in samples.jsonl, or raise rollout.group_size or its temperature"
+UPDATE_RULES = (
+    Rule("kl", 1, lambda x: x > 2, "the KL to the starting policy is {:.2f} a token. Raise method.kl_coefficient"),
+    Rule("clip_fraction", 3, lambda x: x > 0.3, "{:.0%} of tokens are clipped. Lower method.updates or the rate"),
+)
+SAMPLING_RULES = (
+    Rule("no_signal", 3, lambda x: x == 1, f"the rewards have given no signal of late. {SOLVED}", "signal"),
+    Rule("no_signal", 10, lambda x: x > 0.9, f"{{:.0%}} of recent groups gave no signal. {SOLVED}", "signal"),
+    Rule("reward_spread", 3, lambda x: x < 1e-12, f"all replies score the same: no signal. {SOLVED}", "signal"),
+    Rule("truncated", 3, lambda x: x > 0.5, "{:.0%} of recent replies were truncated. Raise rollout.max_new_tokens"),
+    Rule("unscored", 3, lambda x: x > 0.5, "the rewards gave None for {:.0%} of recent replies, which teach nothing"),
+    Rule("entropy", 5, lambda x: x < 0.02, "the entropy has fallen to {:.3f}, so the replies barely vary"),
+)
+GAP_RULE = Rule("sampler_gap", 3, lambda x: x > 0.1, "sampler and trainer differ by {:.2f} nats a token. Try fp32")
 
 
 class Watch:
-    """Gives each warning once."""
-
-    def __init__(self, steps: int) -> None:
-        self._recent = {rule: deque[float](maxlen=min(rule.steps, steps)) for rule in RULES}
+    def __init__(self, steps: int, *, online: bool, dropout: bool) -> None:
+        rules = [*UPDATE_RULES, *(SAMPLING_RULES if online else ()), *(() if dropout else [GAP_RULE])]
+        self._recent = {rule: deque[float](maxlen=min(rule.steps, steps)) for rule in rules}
+        self._said: set[str] = set()
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
-        for rule, recent in list(self._recent.items()):
-            if rule.metric not in metrics:
+        for rule, recent in self._recent.items():
+            topic, value = rule.topic or rule.metric, metrics.get(rule.metric, math.nan)
+            if topic in self._said or math.isnan(value):
                 continue
-            recent.append(metrics[rule.metric])
-            value = fmean(recent)
-            if len(recent) == recent.maxlen and (value < rule.limit if rule.below else value > rule.limit):
-                logger.warning("At step %d, %s.", metrics["step"], rule.text.format(value=value))
-                del self._recent[rule]
+            recent.append(value)
+            if len(recent) == recent.maxlen and rule.is_broken(fmean(recent)):
+                logger.warning("At step %d, %s.", metrics["step"], rule.text.format(fmean(recent)))
+                self._said.add(topic)
+
+
+def warn_of_settings(config: Config) -> None:
+    """These are valid, and are what other trainers do, but seldom have the effect that is meant."""
+    method = config.method
+    assert isinstance(method, PolicyGradientSettings)
+    fields = type(method).model_fields
+    clips = [key for key in CLIP_KEYS if key in fields and getattr(method, key) != fields[key].default]
+    if clips and method.updates == 1:
+        logger.warning("method.%s acts only from a batch's second update on. Raise method.updates.", clips[0])
+    if method.kl_kind == "weighted":
+        logger.warning("The weighted KL is far below the true one, and barely holds the policy. Prefer k3 or full.")
+    if method.kl_coefficient and method.kl_in == "loss" and method.kl_kind == "k1":
+        logger.warning("In the loss, k1's gradient has mean zero, so it barely holds the policy. Prefer k3 or full.")
+    if isinstance(method, GRPOSettings) and method.kl_in == "reward" and method.std != "none":
+        logger.warning(
+            "GRPO standardises each group, so where rewards tie, a KL in the reward gets full-size advantages "
+            "whatever its coefficient. Set method.kl_in=loss or method.std=none."
+        )
+    if any("\\n" in text for text in config.rollout.stop):
+        logger.warning("rollout.stop holds a backslash and an n. For a line break, write rollout.stop='\"\\n\"'.")
