@@ -84,6 +84,7 @@ def test_every_method_has_settings_and_a_builder():
         ("format_version=2", "Upgrade Sapwood"),
         ("train.steps", "key=value"),
         ("train.steps=[", "not valid YAML"),
+        ("output=~no-such-user/run", "unknown user"),
         ("self=1", "no setting self"),
         ("method=grpo method.beta=0.1", "Did you mean method.kl_coefficient?"),
         ("method=grpo method.epsilon=0.1", "Did you mean method.clip_low?"),

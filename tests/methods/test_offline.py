@@ -10,9 +10,12 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import sapwood
 from sapwood.data.records import Example
+from sapwood.engine.check import make_runner
+from sapwood.engine.scorer import Scorer
+from sapwood.rewards.model import RewardModelFunction
 from sapwood.trees.tree import Branch, Tree
 from tests import plain, steps
-from tests.tiny import make_model, save_model
+from tests.tiny import CHATML, make_model, save_model
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +181,19 @@ def test_a_reward_model_scores_rollouts_as_plain_transformers_does(reward_model,
     chats = [[*prompt, {"role": "assistant", "content": sample["reply"]}] for sample in samples]
     expected = classify(reward_model.output / "model", chats).tolist()
     assert [sample["reward"] for sample in samples] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "template", [CHATML.replace("assistant\n{%", "assistant\n<think>\n{%"), CHATML.replace("<|im_end|>", ".")]
+)
+def test_any_reward_model_reads_whole_chats_and_gives_none_past_its_context(template, reward_model, tmp_path, caplog):
+    model = AutoModelForSequenceClassification.from_pretrained(reward_model.output / "model")
+    model.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(reward_model.output / "model", chat_template=template).save_pretrained(tmp_path)
+    function = RewardModelFunction(str(tmp_path), lambda name: Scorer(make_runner(model), 999))
+    prompt = [{"role": "user", "content": "Name 3"}]
+    replies = [[{"role": "assistant", "content": text}] for text in ("A cat", "a" * 1100, "No")]
+    expected = classify(tmp_path, [prompt + reply for reply in replies[::2]]).tolist()
+    scores = function([prompt] * 3, replies, [None] * 3)
+    assert scores[1] is None and scores[::2] == pytest.approx(expected, abs=1e-4)
+    assert "over its context of 1024" in caplog.text

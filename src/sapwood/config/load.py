@@ -67,7 +67,9 @@ def _parse_override(argument: str) -> dict[str, Any]:
     key, equals, text = argument.partition("=")
     if not equals or not all(key.split(".")) or key.startswith("-"):
         raise SapwoodError(f"Cannot read '{argument}'. Write settings as key=value, such as train.steps=100.")
-    value = text if key in TEXT_KEYS and text != "null" and not text.startswith(("'", '"')) else _parse_value(key, text)
+    value: Any = (
+        text if key in TEXT_KEYS and text != "null" and not text.startswith(("'", '"')) else _parse_value(key, text)
+    )
     for part in reversed(key.split(".")):
         value = {part: value}
     return value

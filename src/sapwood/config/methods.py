@@ -15,6 +15,7 @@ class MethodSettings(Section):
 
     kind: ClassVar[Literal["supervised", "pairs", "labelled", "prompts"]] = "pairs"
     learning_rate: ClassVar[float] = 1e-6
+    is_classifier: ClassVar[bool] = False  # it reads whole chats, and predicts no token
 
     name: str
     """The training method."""
@@ -89,6 +90,7 @@ class KTOSettings(ReferenceSettings):
 
 class RewardModelSettings(MethodSettings):
     learning_rate = 1e-5
+    is_classifier = True
 
     label_smoothing: Smoothing = 0.0
     """The share of preferences taken to be the wrong way round."""

@@ -1,17 +1,25 @@
 """Which model to load, and how."""
 
 import os
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from sapwood.config.section import Section
 
-Location = Annotated[
-    str,
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
-    Field(min_length=1),
-]
+
+def _as_text(value: Any) -> Any:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str):
+        try:
+            Path(text).expanduser()
+        except RuntimeError:
+            raise ValueError(f"{text} names the home of an unknown user. Check the path") from None
+    return text
+
+
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 
 class ModelSettings(Section):

@@ -75,6 +75,7 @@ def prepare(
     *,
     reserve: int = 0,
     allow_empty: bool = False,
+    whole_chats: bool = False,
 ) -> Prepared:
     """With no `kind`, the first source's rows decide it. `reserve` tokens stay free for a prompt's reply."""
     train_rows = _open_sources(settings, settings.train, "data.train")
@@ -85,6 +86,7 @@ def prepare(
         template=settings.template,
         options=settings.template_options,
         allow_control_tokens=settings.allow_control_tokens,
+        whole_chats=whole_chats,
     )
     train_rows[0].limit = settings.limit
     kind = kind or _kind_held(train_rows[0]) or "supervised"

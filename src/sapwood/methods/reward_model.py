@@ -9,7 +9,7 @@ from sapwood.engine.scorer import Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Work
 from sapwood.methods.preference import reward_terms
 from sapwood.models.load import load_classifier
-from sapwood.rewards.model import Pooling
+from sapwood.rewards.model import pooled
 
 
 class RewardModel(Method):
@@ -21,7 +21,6 @@ class RewardModel(Method):
         tokenizer = context.data.renderer.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self.policy.scorer.runner.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        self.pooling = Pooling.of(context.data.renderer, tokenizer.pad_token_id)
 
     def work(self, examples: Sequence[Example], step: int) -> Work:
         def terms(scores: Scores) -> dict[str, Term]:
@@ -29,4 +28,5 @@ class RewardModel(Method):
             loss = functional.bradley_terry_loss(chosen, rejected, label_smoothing=self.smoothing)
             return {"loss": Term(loss, len(examples), weight=1.0), **reward_terms(chosen, rejected, len(examples))}
 
-        return Work([Pass(self.policy.scorer, [self.pooling(example.tree) for example in examples], terms)])
+        scorer = self.policy.scorer
+        return Work([Pass(scorer, [pooled(example.tree, scorer) for example in examples], terms)])

@@ -40,8 +40,15 @@ class Run:
 
 
 def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
-    seed, reserve = config.train.seed, config.rollout.max_new_tokens
-    return prepare(config.data, config.model.name, config.kind, seed, reserve=reserve, allow_empty=allow_empty)
+    return prepare(
+        config.data,
+        config.model.name,
+        config.kind,
+        config.train.seed,
+        reserve=config.rollout.max_new_tokens,
+        allow_empty=allow_empty,
+        whole_chats=config.method is not None and config.method.is_classifier,
+    )
 
 
 @memory_errors_explained()

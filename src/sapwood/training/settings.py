@@ -46,7 +46,7 @@ def check_trainable(config: Config) -> None:
 def output_folder(config: Config) -> Path:
     assert config.method is not None
     if config.output:
-        return Path(os.path.expanduser(config.output))  # noqa: PTH111 (pathlib's raises on an unknown user)
+        return Path(config.output).expanduser()
     source = config.data.train[0].path
     data = Path(source).name.partition(".")[0] if isinstance(source, str) else "rows"
     name = f"{config.method.name}-{Path(config.model.name).resolve().name}-{data}"

@@ -57,6 +57,7 @@ class _Row:
 class ChatLayout:
     modes: Modes
     dialect: Dialect
+    whole: bool  # each reply's path is the finished chat in one piece, as a classifier reads it
 
     def paths(
         self, record: Record, kind: Kind, escaper: Escaper, too_long: Callable[[str], bool], warnings: list[str]
@@ -74,7 +75,10 @@ class ChatLayout:
         # Replies that begin with a trained turn have one prompt, which is rendered once.
         direct = [bool(prompt) and len(prompt) in turns for turns in weights]
         shared = row.writer.prompt(prompt, row.tools) if any(direct) else None
-        return [_one_path(row, *chat, shared if flag else None) for chat, flag in zip(chats, direct, strict=True)]
+        paths = [_one_path(row, *chat, shared if flag else None) for chat, flag in zip(chats, direct, strict=True)]
+        if self.whole and all(paths):  # laying the turns out has checked that the template shows all of them
+            return [[Piece(""), Piece(row.writer.template.render(chat, row.tools), "", 1.0)] for chat, _ in chats]
+        return paths
 
     def _row(self, record: Record, replies: list[Chat], escaper: Escaper, warnings: list[str]) -> _Row:
         said = [message for reply in replies for message in reply]

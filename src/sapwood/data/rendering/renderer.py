@@ -62,6 +62,7 @@ class Renderer:
         template: str | None = None,
         options: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
+        whole_chats: bool = False,
         context_length: int | None = None,
         vocabulary_size: int | None = None,
         stop_ids: Sequence[int] = (),
@@ -106,7 +107,7 @@ class Renderer:
         self._controls = any_of(controls)
         self._frame = vocabulary.frame
         self._encoder = Encoder(tokenizer.backend_tokenizer, delimiters, controls)
-        self._chats = ChatLayout(Modes(stock, dialect, endings, {*vocabulary.declared, *ends}), dialect)
+        self._chats = ChatLayout(Modes(stock, dialect, endings, {*vocabulary.declared, *ends}), dialect, whole_chats)
 
     @classmethod
     def load(
@@ -116,6 +117,7 @@ class Renderer:
         template: str | None = None,
         options: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
+        whole_chats: bool = False,
     ) -> "Renderer":
         config = hub.load_config(model)
         return cls(
@@ -123,6 +125,7 @@ class Renderer:
             template=template,
             options=options,
             allow_control_tokens=allow_control_tokens,
+            whole_chats=whole_chats,
             context_length=_declared(config, _CONTEXT_NAMES),
             vocabulary_size=_declared(config, ("vocab_size",)),
             stop_ids=hub.declared_stop_ids(model, config),
@@ -147,6 +150,7 @@ class Renderer:
             self._frame,
             self._controls.pattern,
             self._chat_warnings,
+            self._chats.whole,
         )
         return digest(
             transformers.__version__,

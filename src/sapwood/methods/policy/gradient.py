@@ -24,7 +24,7 @@ from sapwood.methods.policy.surrogates import surrogate
 from sapwood.methods.policy.watch import Watch, warn_of_settings
 from sapwood.models.load import load_classifier
 from sapwood.rewards.combined import Rewards
-from sapwood.rewards.model import load_reward_model
+from sapwood.rewards.model import RewardModelFunction
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class PolicyGradient(Method):
 
     def _load_rewards(self, context: Context) -> Rewards:
         def load_model(name: str) -> Any:
-            return load_reward_model(name, lambda name: context.scorer(load_classifier(name, context.placement)))
+            return RewardModelFunction(name, lambda name: context.scorer(load_classifier(name, context.placement)))
 
         rewards = Rewards.load(context.config.reward, load_model=load_model, per_token=self.estimator.per_token)
         rewards.check(

@@ -23,9 +23,7 @@ def check(examples: Sequence[Example]) -> None:
             "Log several replies to each prompt, or label replies good and bad and use method=kto."
         )
     if flat:
-        logger.warning(
-            "%d of %d prompts lack two replies with different scores, and teach nothing.", flat, len(examples)
-        )
+        logger.warning("%d of %d prompts teach nothing, since their scores do not differ.", flat, len(examples))
 
 
 def collect(examples: Sequence[Example]) -> Collected:
