@@ -22,3 +22,16 @@ def tiny_model(tmp_path_factory):
     from tests.tiny import save_model
 
     return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path):
+    """Trains DPO on ten pairs, in steps of four, with any settings laid over that."""
+    import sapwood
+    from tests import steps
+
+    def train(*layers, output="run"):
+        common = {"method": "dpo", "model": tiny_model, "data": steps.pairs(10), "output": tmp_path / output}
+        return sapwood.train(steps.settings(common, {"train": {"batch_size": 4, "learning_rate": 1e-3}}, *layers))
+
+    return train

@@ -68,3 +68,7 @@ class AdapterSettings(Section):
                 remedy = suggest(name, self.load) if self.load else f"Add adapter.load.{name}=FOLDER"
                 raise ValueError(f"'{name}' is not in adapter.load. {remedy}")
         return self
+
+    def as_new(self) -> "AdapterSettings":
+        """A new adapter of this shape, for another model."""
+        return self.model_copy(update={"load": {}, "active": None, "merge": None})

@@ -15,6 +15,7 @@ class MethodSettings(Section):
 
     kind: ClassVar[Literal["supervised", "pairs", "labelled", "prompts"]] = "pairs"
     learning_rate: ClassVar[float] = 1e-6
+    is_classifier: ClassVar[bool] = False  # it reads whole chats, and predicts no token
 
     name: str
     """The training method."""
@@ -41,7 +42,7 @@ class ReferenceSettings(PreferenceSettings):
     """A separate reference model, with the same tokenizer. By default it is the model as it starts."""
 
 
-class IPOSettings(ReferenceSettings):
+class OptionalReferenceSettings(ReferenceSettings):
     reference_free: bool = False
     """Use zeros in place of the reference's log-probabilities."""
 
@@ -52,7 +53,7 @@ class IPOSettings(ReferenceSettings):
         return self
 
 
-class DPOSettings(IPOSettings):
+class DPOSettings(OptionalReferenceSettings):
     label_smoothing: Smoothing = 0.0
     """The share of preferences taken to be the wrong way round."""
 
@@ -89,6 +90,7 @@ class KTOSettings(ReferenceSettings):
 
 class RewardModelSettings(MethodSettings):
     learning_rate = 1e-5
+    is_classifier = True
 
     label_smoothing: Smoothing = 0.0
     """The share of preferences taken to be the wrong way round."""
@@ -163,7 +165,7 @@ class GRPOSettings(ClippedSettings, GroupSettings):
 
 class PairwiseOPMDSettings(GroupSettings):
     tau: PositiveFloat = 1.0
-    """The strength of the pull towards the policy that gave the replies."""
+    """τ, which scales the loss and softens `logavgexp`. Only `kl_coefficient` holds the policy back."""
 
 
 class OPMDSettings(PairwiseOPMDSettings):
@@ -193,7 +195,7 @@ METHODS: dict[str, type[MethodSettings]] = {
     "dpo_norm": NormalisedDPOSettings,
     "simpo": SimPOSettings,
     "wpo": DPOSettings,
-    "ipo": IPOSettings,
+    "ipo": OptionalReferenceSettings,
     "orpo": ORPOSettings,
     "kto": KTOSettings,
     "reward": RewardModelSettings,

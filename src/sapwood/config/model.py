@@ -1,17 +1,25 @@
 """Which model to load, and how."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from sapwood.config.section import Section
 
-Location = Annotated[
-    str,
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
-    Field(min_length=1),
-]
+
+def _as_text(value: Any) -> Any:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str):
+        try:
+            Path(text).expanduser()
+        except RuntimeError:
+            raise ValueError(f"{text} names the home of an unknown user. Check the path") from None
+    return text
+
+
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 
 class Quantization(Section):
@@ -58,3 +66,8 @@ class ModelSettings(Section):
     """Tokens to add to the vocabulary. Text that spells one becomes that token, and its embedding is trained."""
     trust_remote_code: bool = False
     """Whether code that comes with the model may run."""
+
+    def for_other(self, name: str) -> "ModelSettings":
+        """The settings of a second model that reads this one's tokens: a reference or a critic."""
+        shared = {"precision", "device", "quantization", "attention", "tokenizer", "special_tokens"}
+        return ModelSettings(name=name, **self.model_dump(include=shared))

@@ -39,7 +39,7 @@ class Config(Section):
     versions: dict[str, str] = Field(default_factory=dict)
     """The library versions that a run started with. A run records them."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         version = settings.get("format_version", FORMAT_VERSION)
         if version != FORMAT_VERSION:
             raise SapwoodError(
@@ -112,7 +112,7 @@ class Config(Section):
                 raise ValueError(f"{method.name} learns from replies that vary. Set rollout.temperature above 0")
             return self
         because = "with no reward it trains on logged replies" if self.kind == "scored" else "it samples nothing"
-        ignored = [f"rollout.{key}" for key in sorted(rollout.model_fields_set)] + ["reward"] * bool(self.reward)
+        ignored = ["reward"] if self.reward else [f"rollout.{key}" for key in sorted(rollout.model_fields_set)]
         if self.judges_replies and method.name != "reward":
             because = "its held-out replies are greedy" if held_out else "no rows are held out to reply to"
             if held_out:

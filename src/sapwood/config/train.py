@@ -39,7 +39,7 @@ class TrainSettings(Section):
     """Seeds the mix, the held-out split, the order of rows, dropout and sampling."""
 
     learning_rate: NonNegativeFloat | None = None
-    """The peak rate. The default depends on the method."""
+    """The peak rate. The default depends on the method and the adapter."""
     schedule: ScheduleName = "linear"
     """One of transformers' schedules. `reduce_lr_on_plateau` and `greedy` follow the held-out figures."""
     schedule_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
@@ -48,6 +48,8 @@ class TrainSettings(Section):
     """The share of the steps over which the rate rises from zero."""
     warmup_steps: NonNegativeInt = 0
     """The warm-up as a number of steps, in place of `warmup_ratio`."""
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = "adamw"
+    """The 8-bit forms keep the embeddings' state in 32 bits. The paged forms need CUDA."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, applied to matrices but not to biases or norms."""
     adam_betas: tuple[Fraction, Fraction] = (0.9, 0.999)

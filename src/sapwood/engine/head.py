@@ -1,6 +1,7 @@
 """The output head, applied to the trained positions only and a chunk at a time."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +23,7 @@ class Head:
     projection: nn.Module
     scale: float = 1.0
     softcap: float | None = None
+    weights: Callable[[], AbstractContextManager[None]] = nullcontext  # as in `Runner`
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head":
@@ -29,10 +31,12 @@ class Head:
         config = model.config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0
-        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+        softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        return cls(model.get_output_embeddings(), scale, softcap)
 
     def __call__(self, states: Tensor) -> Tensor:
-        logits = self.projection(states).float()
+        with self.weights():
+            logits = self.projection(states).to(states.device, torch.float32)
         if self.scale != 1.0:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits

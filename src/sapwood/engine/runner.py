@@ -1,8 +1,8 @@
 """Runs branches through a model: as one pack where the model allows it, and as padded rows where not."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,15 +34,19 @@ class Runner:
     packed: bool
     separate_head: bool  # when false, the states are the model's own logits
     own_implementation: str  # of attention
+    weights: Callable[[], AbstractContextManager[None]] = nullcontext  # a reference swaps its own in meanwhile
 
     @property
     def module(self) -> nn.Module:
         """What gives the states."""
-        return self.model.get_decoder() if self.separate_head else self.model
+        if not self.separate_head:
+            return self.model
+        decoder = self.model.get_decoder()
+        return getattr(decoder, "model", decoder) if decoder is self.model else decoder
 
     @property
     def head(self) -> Head:
-        return Head.of(self.model) if self.separate_head else Head(nn.Identity())
+        return replace(Head.of(self.model), weights=self.weights) if self.separate_head else Head(nn.Identity())
 
     @property
     def regime_boundary(self) -> int | None:
@@ -55,12 +59,13 @@ class Runner:
 
     def __call__(self, branches: Sequence[Branch], *, routers: bool = False) -> States:
         options = {"output_router_logits": True} if routers else {}
-        output, paths = (self._run_packed if self.packed else self._run_padded)(branches, options)
+        with self.weights():
+            output, paths = (self._run_packed if self.packed else self._run_padded)(branches, options)
         router_logits = getattr(output, "router_logits", None) if routers else None
         return States(self.states_of(output).flatten(0, 1), paths, router_logits)
 
     def states_of(self, output: Any) -> Tensor:
-        return output.last_hidden_state if self.separate_head else output.logits
+        return (output.last_hidden_state if self.separate_head else output.logits).to(self.model.device)
 
     def run_row(self, ids: Tensor, depths: Tensor, attention: Attention, **options: Any) -> Any:
         """Runs `ids` [tokens] as one row, in which `attention` decides what each token sees."""

@@ -15,16 +15,16 @@ from sapwood.data.prepare import Prepared, prepare
 from sapwood.data.records import Kind
 from sapwood.data.table import Examples, Table
 from sapwood.data.wording import count
+from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
 from sapwood.inference.answering import Answer, Answerer
 from sapwood.inference.figures import Estimate, Figures, estimates, means
 from sapwood.inference.judging import Judge, held_out_questions
 from sapwood.inference.likelihood import classifier_scores, likelihoods, preference
-from sapwood.inference.loading import load_renderer, make_scorer
+from sapwood.inference.loading import load_renderer
 from sapwood.inference.progress import Progress, in_batches
 from sapwood.inference.questions import Question
 from sapwood.models.load import is_classifier, load_classifier, load_language_model
-from sapwood.rewards.model import Pooling
 from sapwood.runtime.device import place
 from sapwood.runtime.heap import reusing_memory
 
@@ -100,7 +100,8 @@ def evaluate(config: EvalConfig, listener: Progress) -> Evaluation:
 
 
 def _prepare(config: EvalConfig, model: ModelSettings, kind: Kind | None) -> Prepared:
-    return prepare(config.data, model, kind, config.train.seed, reserve=config.rollout.max_new_tokens)
+    reserve, whole = config.rollout.max_new_tokens, is_classifier(model)
+    return prepare(config.data, model, kind, config.train.seed, reserve=reserve, whole_chats=whole)
 
 
 def _baseline(config: EvalConfig, model: _Subject) -> _Subject:
@@ -111,7 +112,7 @@ def _baseline(config: EvalConfig, model: _Subject) -> _Subject:
             f"Only one of {config.model.name} and eval.baseline={settings.name} is a reward model, "
             "so their figures do not compare. Name a baseline of the same kind."
         )
-    ours, theirs = model.data.renderer, load_renderer(settings, config.data)
+    ours, theirs = model.data.renderer, load_renderer(settings, config.data, whole_chats=is_classifier(settings))
     if (theirs.fingerprint, theirs.context_length) == (ours.fingerprint, ours.context_length):
         return _Subject(settings, None, model.data)
     if theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab():
@@ -163,15 +164,13 @@ def _run(config: EvalConfig, subject: _Subject, rows: list[int], role: str, list
     """All that needs the model's weights."""
     data, classifier = subject.data, is_classifier(subject.settings)
     load = load_classifier if classifier else load_language_model
-    scorer = make_scorer(load(subject.settings, place(subject.settings), subject.adapter), config.train)
-    pad = getattr(scorer.runner.model.config.get_text_config(), "pad_token_id", None)
-    pooling = Pooling.of(data.renderer, pad) if classifier else None
+    scorer = make_scorer(load(subject.settings, place(subject.settings), subject.adapter), config)
     subject.figures = {row: {} for row in rows}
     if data.kind != "prompts":
         for batch in in_batches(f"Scores of the {role}", rows, listener):
             examples = [subject.table.example(row) for row in batch]
-            if pooling:
-                figures = classifier_scores(scorer, pooling, examples, data.kind)
+            if classifier:
+                figures = classifier_scores(scorer, examples, data.kind)
             else:
                 figures = likelihoods(scorer, examples, data.kind)
             subject.figures.update(zip(batch, figures, strict=True))

@@ -11,9 +11,10 @@ from sapwood.data.prepare import prepare
 from sapwood.data.reading.sources import Rows
 from sapwood.data.records import Example, Message, Record, RowError
 from sapwood.data.rendering import Renderer
+from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
 from sapwood.inference.answering import Answer, Answerer
-from sapwood.inference.loading import load_renderer, make_scorer
+from sapwood.inference.loading import load_renderer
 from sapwood.inference.progress import Progress
 from sapwood.inference.questions import Asker, TooLong
 from sapwood.models.load import load_language_model
@@ -66,7 +67,7 @@ def _is_plain(renderer: Renderer, style: str | None) -> bool:
 
 def _load(config: GenerateConfig, renderer: Renderer) -> Answerer:
     model = load_language_model(config.model, place(config.model), config.adapter)
-    return Answerer(make_scorer(model, config.train), renderer, config)
+    return Answerer(make_scorer(model, config), renderer, config)
 
 
 class Conversation:

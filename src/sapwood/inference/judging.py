@@ -9,10 +9,10 @@ from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
 from sapwood.data.table import Table
 from sapwood.data.wording import count, listed, printable
+from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
 from sapwood.inference.answering import Answer
 from sapwood.inference.figures import Figures, once
-from sapwood.inference.loading import make_scorer
 from sapwood.inference.overlap import overlap
 from sapwood.inference.progress import ROWS_AT_ONCE
 from sapwood.inference.questions import Asker, Question
@@ -21,7 +21,7 @@ from sapwood.models.load import is_classifier, load_classifier
 from sapwood.rewards.answers import after_reasoning
 from sapwood.rewards.batch import Text
 from sapwood.rewards.combined import Rewards
-from sapwood.rewards.model import UNLIMITED, load_reward_model
+from sapwood.rewards.model import UNLIMITED, RewardModelFunction
 from sapwood.runtime.device import place
 
 logger = logging.getLogger(__name__)
@@ -78,14 +78,16 @@ class Judge:
                     line | scores,
                 )
 
-    def _reward_model(self, name: str) -> Callable[..., list[float]]:
+    def _reward_model(self, name: str) -> Callable[..., list[float | None]]:
         """Loads when it is first called, by when `sapwood eval` has let go of the models that it judges."""
-        placement, train = place(self._config.model), self._config.train
-        load = cache(lambda: load_reward_model(name, lambda name: make_scorer(load_classifier(name, placement), train)))
+        config, placement = self._config, place(self._config.model)
+        load = cache(
+            lambda: RewardModelFunction(name, lambda name: make_scorer(load_classifier(name, placement), config))
+        )
         if not is_classifier(name):
             load()  # refuses it now, before any reply is generated
 
-        def reward_model(prompts: list[Text], completions: list[Text], tools: list[Any]) -> list[float]:
+        def reward_model(prompts: list[Text], completions: list[Text], tools: list[Any]) -> list[float | None]:
             return load()(prompts, completions, tools)
 
         return reward_model

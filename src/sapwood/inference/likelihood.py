@@ -12,7 +12,7 @@ from sapwood.data.records import Example, Kind
 from sapwood.engine.scorer import Ask, Scorer
 from sapwood.errors import SapwoodError
 from sapwood.inference.figures import Figures, once
-from sapwood.rewards.model import Pooling
+from sapwood.rewards.model import pooled
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def likelihoods(scorer: Scorer, examples: Sequence[Example], kind: Kind) -> list
     return results
 
 
-def classifier_scores(scorer: Scorer, pooling: Pooling, examples: Sequence[Example], kind: Kind) -> list[Figures]:
-    scores = iter(scorer.table([pooling(example.tree) for example in examples], "score")[:, 0].tolist())
+def classifier_scores(scorer: Scorer, examples: Sequence[Example], kind: Kind) -> list[Figures]:
+    scores = iter(scorer.table([pooled(example.tree, scorer) for example in examples], "score")[:, 0].tolist())
     results = []
     for example in examples:
         own = list(islice(scores, len(example.tree.branches)))

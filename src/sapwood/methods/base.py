@@ -1,8 +1,10 @@
 """What a method and the loop say to each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,13 +14,16 @@ from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
 from sapwood.data.records import Example
 from sapwood.engine.balance import check_routers
-from sapwood.engine.check import make_runner
 from sapwood.engine.scorer import Ask, Scorer, Scores
+from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
-from sapwood.models.load import load_language_model
+from sapwood.models.adapter import Adapter
+from sapwood.models.attach import Training
+from sapwood.models.load import load, load_base
 from sapwood.models.recompute import recompute_layers
 from sapwood.runtime.device import Placement
-from sapwood.runtime.hub import load_tokenizer
+from sapwood.runtime.hub import declared_stop_ids, load_config, load_tokenizer
+from sapwood.runtime.origin import Model, resolve
 from sapwood.trees.tree import Tree
 
 
@@ -56,8 +61,20 @@ class Trainee:
     """A model that a method trains."""
 
     scorer: Scorer
-    load: Callable[[Placement], PreTrainedModel]  # loads it afresh, for its float32 master weights
+    adapter: Adapter | None  # when there is one, it alone is trained
+    reload: Callable[[Placement], PreTrainedModel]  # for the float32 master weights of a full model
     learning_rate: float | None = None  # its peak rate, where that is not the run's
+
+    @contextmanager
+    def training(self, dropout: bool) -> Iterator[None]:
+        """Outside this block a model is in evaluation mode, which turns off every kind of dropout that it has."""
+        self.scorer.runner.model.train(dropout)
+        if self.adapter:
+            self.adapter.train()
+        try:
+            yield
+        finally:
+            self.scorer.runner.model.eval()
 
 
 @dataclass(frozen=True)
@@ -69,33 +86,50 @@ class Context:
     data: Prepared
     steps: int
     start: int  # the steps that a resumed run has behind it
+    saved_reference: str | None  # the key of the reference that it had then
     # Every batch to come, shown as the named task. The flag leaves out those that run before the first update.
     upcoming: Callable[[str, bool], Iterable[Sequence[Example]]]
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
-        train = self.config.train
-        return Scorer(make_runner(model, packing=train.packing), train.micro_batch_tokens, train.head_chunk_tokens)
+        return make_scorer(model, self.config)
+
+    def check_reference(self, key: str) -> None:
+        if self.saved_reference not in (None, key):
+            raise SapwoodError(
+                f"The reference model's weights are not those that the run in {self.config.output} started with. "
+                "Restore the files of `model` or `method.reference`, or set another output."
+            )
 
     def check_vocabulary(self, name: str, key: str) -> None:
         """A second model reads the policy's token ids, so they must mean the same to it."""
-        if load_tokenizer(name).get_vocab() != self.data.renderer.tokenizer.get_vocab():
+        if load_tokenizer(self.config.model.for_other(name)).get_vocab() != self.data.renderer.tokenizer.get_vocab():
             raise SapwoodError(
                 f"{key} {name} has another vocabulary than {self.config.model.name}, so it would read different "
                 "text. Name a model with the same tokenizer."
             )
 
-    def trainee(
-        self, load: Callable[[str, Placement], PreTrainedModel] = load_language_model, name: str | None = None
-    ) -> Trainee:
-        def at(placement: Placement) -> PreTrainedModel:
-            return load(name or self.config.model.name, placement)
-
-        scorer = self.scorer(at(self.placement))
+    def trainee(self, name: str | None = None, *, classifier: bool = False) -> Trainee:
+        """The run's model, or the model `name` with the run's kind of adapter, made ready to train."""
+        model: Model = self.config.model
+        adapter = self.config.adapter
+        if name is not None:
+            model = self.config.model.for_other(name)
+            adapter = adapter.as_new() if adapter and not resolve(model).adapter else None
+        training = Training(self.steps, self.config.train.seed, () if classifier else self._unlearned_tokens())
+        loaded = load(model, self.placement, adapter, classifier=classifier, training=training)
+        scorer = self.scorer(loaded.model)
         if self.config.method and self.config.method.balancing_weight:
             check_routers(scorer.runner)
         if self.config.train.activation_checkpointing:
             recompute_layers(scorer.runner.model)
-        return Trainee(scorer, at)
+        return Trainee(scorer, loaded.adapter, partial(load_base, model, classifier=classifier))
+
+    def _unlearned_tokens(self) -> list[tuple[int, str]]:
+        """The tokens that the user added, and the template's end tokens at which the model does not yet stop."""
+        model, renderer = self.config.model, self.data.renderer
+        ends = set(renderer.end_ids) - set(declared_stop_ids(model, load_config(model)))
+        ids = ends | set(renderer.tokenizer.convert_tokens_to_ids(list(model.special_tokens)))
+        return [(token, renderer.tokenizer.convert_ids_to_tokens(token)) for token in sorted(ids)]
 
 
 class Method(ABC):

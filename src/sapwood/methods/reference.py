@@ -10,7 +10,9 @@ from torch import Tensor
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scorer
 from sapwood.methods.base import Context, Trainee
-from sapwood.models.load import fingerprint, load_language_model
+from sapwood.models.adapter import Adapter
+from sapwood.models.identity import fingerprint
+from sapwood.models.load import load
 from sapwood.runtime.files import digest
 from sapwood.runtime.score_cache import ScoreCache
 from sapwood.trees.tree import Tree
@@ -44,17 +46,21 @@ def policy_and_reference(
     """
     if name is None:
         policy, config = context.trainee(), context.config
-        at_start = reuse_first_passes and not (context.start or config.model.dropout or config.train.cache_only)
-        return policy, _score(context, policy.scorer, needs, at_start)
+        noisy = config.model.dropout or (policy.adapter and policy.adapter.has_dropout)
+        at_start = reuse_first_passes and not (context.start or noisy or config.train.cache_only)
+        return policy, _score(context, policy.scorer, policy.adapter, needs, at_start)
     context.check_vocabulary(name, "method.reference")
-    reference = _score(context, context.scorer(load_language_model(name, context.placement)), needs, False)
+    other = load(context.config.model.for_other(name), context.placement)
+    reference = _score(context, context.scorer(other.model), other.adapter, needs, False)
+    del other
     gc.collect()  # the reference leaves memory before the policy comes in
     return context.trainee(), reference
 
 
-def _score(context: Context, scorer: Scorer, needs: Needs, at_start: bool) -> Reference:
-    key = fingerprint(scorer.runner.model)
-    cache = ScoreCache(key)
+def _score(context: Context, scorer: Scorer, adapter: Adapter | None, needs: Needs, at_start: bool) -> Reference:
+    keys = fingerprint(scorer.runner.model, adapter)
+    context.check_reference(keys.weights)
+    cache = ScoreCache(keys.scores)
     try:
         for examples in context.upcoming("Reference scores", at_start):
             for trees in needs(examples):
@@ -63,7 +69,7 @@ def _score(context: Context, scorer: Scorer, needs: Needs, at_start: bool) -> Re
                     cache[_key(tree)] = sums
     finally:
         cache.save()
-    return Reference(key, cache, at_start)
+    return Reference(keys.weights, cache, at_start)
 
 
 def _key(tree: Tree) -> str:

@@ -158,7 +158,7 @@ def _warn_of_frozen_rows(config: PeftConfig, unlearned: Sequence[tuple[int, str]
     whole = {*(getattr(config, "modules_to_save", None) or ()), *(getattr(config, "target_modules", None) or ())}
     if "lm_head" not in whole and (frozen := [text for token, text in unlearned if token not in trained]):
         logger.warning(
-            "The model has not learned %s, and this adapter leaves the embeddings frozen, so it may never write them. "
+            "The model may not have learned %s, and with this adapter's frozen embeddings it cannot. "
             "Use a new LoRA, which trains those rows, or set adapter.options.modules_to_save=[embed_tokens,lm_head].",
             ", ".join(frozen),
         )

@@ -1,27 +1,24 @@
-"""Loads weights, and tells one set of weights from another."""
+"""Loads weights: the full model, quantised if asked, and any adapter on it."""
 
 import json
-from collections.abc import Iterator
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from sapwood.config.adapter import AdapterSettings
 from sapwood.errors import SapwoodError
 from sapwood.models.adapter import Adapter
 from sapwood.models.attach import Training, attach
-from sapwood.models.quantize import keep_differentiable, quantization_config
+from sapwood.models.quantize import is_quantized, keep_differentiable, quantization_config
 from sapwood.runtime import hub
 from sapwood.runtime.device import Placement
 from sapwood.runtime.fetch import fetch
-from sapwood.runtime.files import digest
 from sapwood.runtime.origin import ADAPTER_CONFIG, Model, Origin, resolve
 
-# Config keys that say where a model came from or how it generates, and cannot change a score.
-INCIDENTAL_KEYS = {"_name_or_path", "transformers_version", "use_cache", "dtype", "eos_token_id", "bos_token_id"}
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,12 @@ def load(
     if not classifier and is_classifier(model):
         raise SapwoodError(f"The model {origin.name} is a classifier. Name a language model, or use it as `reward`.")
     base = load_base(model, placement, classifier=classifier)
-    return Loaded(base, attach(base, origin, adapter, training))
+    attached = attach(base, origin, adapter, training)
+    if training and is_quantized(base) and attached is None:
+        raise SapwoodError(
+            f"The model {origin.name} is quantised, so only an adapter can be trained. Add adapter=lora."
+        )
+    return Loaded(base, attached)
 
 
 def load_language_model(model: Model, placement: Placement, adapter: AdapterSettings | None = None) -> PreTrainedModel:
@@ -72,8 +74,15 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
     if new_head:
         config.num_labels = 1
     elif classifier and config.num_labels != 1:
-        raise SapwoodError(f"The classifier {origin.name} has {config.num_labels} outputs. Name one with a single score.")
+        raise SapwoodError(
+            f"The classifier {origin.name} has {config.num_labels} outputs. Name one with a single score."
+        )
     auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    if type(config) not in auto._model_mapping and not origin.settings.trust_remote_code:
+        needed = "sequence classifier" if classifier else "causal language model"
+        raise SapwoodError(
+            f"transformers has no {needed} for {origin.name}, a {config.model_type}. Name another model."
+        )
     options = _options(origin, config, placement, quantized)
     base, report = fetch("weights", origin.name, lambda: auto.from_pretrained(origin.base.path, **options))
     missing = set(report["missing_keys"])
@@ -91,6 +100,8 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
         _fit_to_tokenizer(base, model)
     if base.can_generate() and origin.adapter:
         base.generation_config = hub.load_generation_config(origin) or base.generation_config
+    if base.config.model_type != config.model_type:
+        logger.warning("Only the text model of %s is loaded, so what is saved will lack its other parts.", origin.name)
     keep_differentiable(base)
     return (base if "device_map" in options else base.to(placement.device)).eval()
 
@@ -123,25 +134,3 @@ def _fit_to_tokenizer(base: PreTrainedModel, model: Model) -> None:
     if not base.can_generate() and resolve(model).adapter:
         # An adapter has no config of its own to say which token a classifier skips as padding.
         base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-
-
-def fingerprint(model: PreTrainedModel, adapter: Adapter | None = None) -> str:
-    """A content key over all that decides a model's scores: its config, weights, adapter, precision and device."""
-    config = {key: value for key, value in model.config.to_dict().items() if key not in INCIDENTAL_KEYS}
-    parts = [json.dumps(config, sort_keys=True, default=str), model.device.type]
-    if adapter:
-        parts.append(adapter.describe())
-    for name, weight in model.state_dict().items():
-        for tensor in _plain_tensors(weight):
-            content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            parts.append(digest(name, str(tensor.dtype), content))
-    return digest(*parts)
-
-
-def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
-    """A quantised tensor's values and scales."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _plain_tensors(getattr(tensor, name))
-    else:
-        yield tensor

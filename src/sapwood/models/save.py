@@ -2,33 +2,64 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from sapwood.errors import first_line
+from sapwood.models.adapter import Adapter
 from sapwood.runtime.files import atomic
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def save_model(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int], folder: Path
+    model: PreTrainedModel,
+    adapter: Adapter | None,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: Sequence[int],
+    folder: Path,
 ) -> None:
-    """Saves weights, tokenizer, template and stop tokens. An earlier model there stays until this one is whole."""
-    if model.can_generate():
-        model.generation_config = _saveable(model)
-        model.generation_config.eos_token_id = list(stop_ids) or None
+    """An earlier model in `folder` stays until this one is whole."""
     previous = folder.with_name(f".{folder.name}.previous")
     with atomic(folder) as draft:
-        try:
-            model.save_pretrained(draft)
-        except SafetensorError as error:
-            raise OSError(first_line(error)) from error
-        tokenizer.save_pretrained(draft)
+        write_model(model, adapter, tokenizer, stop_ids, draft)
         if folder.exists():
             shutil.rmtree(previous, ignore_errors=True)
             folder.rename(previous)
     shutil.rmtree(previous, ignore_errors=True)
+
+
+def write_model(
+    model: PreTrainedModel,
+    adapter: Adapter | None,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: Sequence[int],
+    folder: Path,
+) -> None:
+    """Writes the weights, or only the adapter's, with the tokenizer, its template and the stop tokens."""
+    if model.can_generate():
+        model.generation_config = _saveable(model)
+        model.generation_config.eos_token_id = list(stop_ids) or None
+    try:
+        if adapter:
+            adapter.save(folder)
+        else:
+            model.save_pretrained(folder)
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    tokenizer.save_pretrained(folder)
+    _copy_processor(model, folder)
+
+
+def _copy_processor(model: PreTrainedModel, folder: Path) -> None:
+    """A model that also takes images or sound needs these to load."""
+    for name in PROCESSOR_FILES if model.config.sub_configs else ():
+        with suppress(OSError):  # no model has them all
+            shutil.copyfile(cached_file(model.name_or_path, name), folder / name)
 
 
 def _saveable(model: PreTrainedModel) -> GenerationConfig:

@@ -34,7 +34,9 @@ def fetch(part: str, name: str, load: Callable[[], Result]) -> Result:
             causes = list(_causes(error))
             if not _may_pass(causes) or (pause := next(pauses, None)) is None:
                 raise SapwoodError(_explain(part, name, causes)) from error
-            logger.warning("Fetching the %s of %s failed: %s. Trying again in %g s.", part, name, first_line(error), pause)
+            logger.warning(
+                "Fetching the %s of %s failed: %s. Trying again in %g s.", part, name, first_line(error), pause
+            )
             time.sleep(pause)
 
 
@@ -67,6 +69,8 @@ def _explain(part: str, name: str, causes: list[BaseException]) -> str:
                 "Check its spelling, or run `hf auth login` if it is private."
             )
         if "trust_remote_code" in str(cause):
-            return f"The model {name} needs its own code to run. If you trust that code, set model.trust_remote_code=true."
+            return (
+                f"The model {name} needs its own code to run. If you trust that code, set model.trust_remote_code=true."
+            )
     remedy = "Check the folder's files and the settings" if Path(name).exists() else "Check the name and the connection"
     return f"Cannot load the {part} of the model {name}: {first_line(causes[0])}. {remedy}."

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AddedToken, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AddedToken,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.modeling_rope_utils import RopeParameters
 
 from sapwood.errors import SapwoodError, suggest
@@ -62,7 +69,11 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase:
 def vocabulary_size(model: Model, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The rows in the model's embeddings, once they have grown to hold the tokens that the user added."""
     origin, size = resolve(model), getattr(config.get_text_config(), "vocab_size", None)
-    grows = origin.settings.special_tokens or origin.settings.tokenizer or origin.having("tokenizer_config.json") != origin.base
+    grows = (
+        origin.settings.special_tokens
+        or origin.settings.tokenizer
+        or origin.having("tokenizer_config.json") != origin.base
+    )
     return max(size, len(tokenizer)) if size and grows else size
 
 

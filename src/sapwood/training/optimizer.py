@@ -1,8 +1,8 @@
-"""Fused AdamW over float32 master weights."""
+"""Updates a model through float32 master weights."""
 
 import math
+from collections import defaultdict
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from sapwood.config.train import TrainSettings
 from sapwood.methods.base import Trainee
 from sapwood.runtime.device import Placement
-
-MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+from sapwood.training.adamw import make_adamw, restore_state
 
 
 class Optimizer:
@@ -28,24 +27,21 @@ class Optimizer:
         self._max_norm = settings.max_grad_norm
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._masters = dict(self._weights)
-        if rounded := [name for name, weight in self._weights.items() if weight.dtype != torch.float32]:
-            # From the files, since these may hold more digits than the weights in use.
-            exact = dict(trainee.load(Placement(model.device, torch.float32)).named_parameters())
-            for name in rounded:
-                self._masters[name] = exact[name]
-                self._weights[name].register_post_accumulate_grad_hook(partial(_hand_over, exact[name]))
-        masters = self._masters.values()
-        groups: list[dict[str, Any]] = [
-            {"params": [master for master in masters if master.ndim >= 2]},
-            {"params": [master for master in masters if master.ndim < 2], "weight_decay": 0.0},
-        ]
-        self._adamw = torch.optim.AdamW(
-            groups,
-            betas=settings.adam_betas,
-            eps=settings.adam_epsilon,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        rounded = [name for name, weight in self._weights.items() if weight.dtype != torch.float32]
+        # A full model's masters come from its files, which may hold more digits than the weights in use.
+        source = trainee.reload(Placement(model.device, torch.float32)) if rounded and not trainee.adapter else model
+        for name in rounded:
+            self._masters[name] = source.get_parameter(name).detach().float()
+            self._weights[name].register_post_accumulate_grad_hook(partial(_hand_over, self._masters[name]))
+        # The rows of rare tokens have tiny moments beside common ones, which 8 bits would round to nothing.
+        tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        embeddings = {id(weight) for table in tables for weight in table.parameters()}
+        small = {n for n, w in self._weights.items() if settings.optimizer.endswith("8bit") and id(w) not in embeddings}
+        self._adamws: dict[torch.optim.Optimizer, list[str]] = {}
+        for eight_bit in (False, True):
+            if names := [name for name in self._masters if (name in small) == eight_bit]:
+                self._adamws[make_adamw([self._masters[name] for name in names], settings, eight_bit=eight_bit)] = names
+        self.adalora = trainee.adapter.adalora if trainee.adapter else None
 
     @property
     def size(self) -> int:
@@ -60,34 +56,50 @@ class Optimizer:
         assert math.isfinite(norm)
         if self._max_norm is not None and norm > self._max_norm:
             nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_norm, torch.tensor(norm))
-        for group in self._adamw.param_groups:
-            group["lr"] = self.peak_rate * rate_factor
-        self._adamw.step()
+        for adamw in self._adamws:
+            for group in adamw.param_groups:
+                group["lr"] = self.peak_rate * rate_factor
+            adamw.step()
         self._cast()
 
+    @property
+    def has_gradient(self) -> bool:
+        return any(master.grad is not None for master in self._masters.values())
+
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        for master in self._masters.values():
+            master.grad = None
 
     def release(self) -> None:
         """Ends training: the model takes its master weights, so that saving it loses no digits."""
-        self._adamw.state.clear()
+        self._adamws.clear()
         for name, weight in self._weights.items():
             weight.data = self._masters[name].data
 
     def tensors(self) -> dict[str, Tensor]:
         """The master weights and AdamW's state, as `weight/<name>`, `exp_avg/<name>` and so on."""
-        tensors: dict[str, Tensor] = {}
-        for name, master in self._masters.items():
-            state = {"weight": master.detach(), **self._adamw.state.get(master, {})}
-            tensors |= {f"{part}/{name}": tensor.contiguous() for part, tensor in state.items()}
+        tensors = self.adalora.tensors() if self.adalora else {}
+        for adamw, names in self._adamws.items():
+            for name in names:
+                state = {"weight": self._masters[name].detach(), **adamw.state.get(self._masters[name], {})}
+                for part, value in state.items():
+                    tensor = torch.as_tensor(value).contiguous()
+                    # bitsandbytes shares its code books among weights, and safetensors refuses shared memory.
+                    tensors[f"{part}/{name}"] = tensor.clone() if part.startswith("qmap") else tensor
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, master in self._masters.items():
-            master.data.copy_(tensors[f"weight/{name}"])
-            if f"step/{name}" in tensors:
-                state = {part: tensors[f"{part}/{name}"].to(master.device, copy=True) for part in MOMENTS}
-                self._adamw.state[master] = state
+        saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            saved[name][part] = tensor
+        for adamw, names in self._adamws.items():
+            for name in names:
+                self._masters[name].data.copy_(saved[name].pop("weight"))
+                if saved[name]:
+                    restore_state(adamw, self._masters[name], saved[name])
+        if self.adalora:
+            self.adalora.restore(tensors)
         self._cast()
 
     def _cast(self) -> None:

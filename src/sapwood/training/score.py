@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any
 
 from sapwood.config.root import Config
+from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
-from sapwood.inference.loading import make_scorer
 from sapwood.models.load import load_language_model
 from sapwood.runtime.device import place
 from sapwood.training.events import Listener
@@ -23,7 +23,7 @@ def score(config: Config, listener: Listener) -> Iterator[dict[str, Any]]:
         raise SapwoodError("These rows are read as prompts, so they have no reply to score. Set method=sft or dpo.")
     for line in data.totals():
         listener.note(line)
-    scorer = make_scorer(load_language_model(config.model, place(config.model), config.adapter), config.train)
+    scorer = make_scorer(load_language_model(config.model, place(config.model), config.adapter), config)
     rows = data.rows()
     while batch := list(islice(rows, ROWS_AT_ONCE)):
         sums = iter(scorer.sums([row.example.tree for row in batch if row.example is not None]))

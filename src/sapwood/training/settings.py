@@ -1,5 +1,6 @@
 """A run's complete settings: defaults filled in for a new run, and held to the saved ones for a resumed run."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
@@ -15,17 +16,30 @@ from sapwood.config.root import Config
 from sapwood.config.train import TrainSettings
 from sapwood.data.prepare import Prepared
 from sapwood.errors import SapwoodError
+from sapwood.models.attach import adapter_type
+from sapwood.models.quantize import check_quantization
 from sapwood.runtime.device import Placement
 from sapwood.runtime.hub import load_config
+from sapwood.runtime.origin import resolve
+from sapwood.training.adamw import check_optimizer
+from sapwood.training.schedule import ADAPTIVE
 
 MAY_CHANGE = {
     *(f"train.{key}" for key in TrainSettings.SPEED_KEYS),
     *(f"data.{key}" for key in DataSettings.SPEED_KEYS),
     *(f"rollout.{key}" for key in RolloutSettings.SPEED_KEYS),
-    *("reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
+    *("eval", "model.attention", "reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
 }
+LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic"}
+# An adapter's default rate over the full model's. It is 10 but for those that learn only vectors.
+RATE_FACTORS = {"ia3": 100, "vera": 500}
 # At these values a key asks for its default, which on a resume is the saved value.
-OPEN_VALUES = {("model", "precision"): "auto", ("data", "max_length"): None, ("train", "learning_rate"): None}
+OPEN_VALUES = {
+    ("model", "precision"): "auto",
+    ("model", "revision"): None,
+    ("data", "max_length"): None,
+    ("train", "learning_rate"): None,
+}
 
 
 def check_trainable(config: Config) -> None:
@@ -38,6 +52,24 @@ def check_trainable(config: Config) -> None:
         raise SapwoodError(
             f"The method {config.method.name} needs a reward. Add one, such as reward=rewards.py:name or reward=number."
         )
+
+
+def check_hardware(config: Config, placement: Placement) -> None:
+    """Refuses, before any data or weights are read, what this machine or these settings cannot train."""
+    if placement.spread:
+        raise SapwoodError("model.device=spread is for generate, eval and score. To train, set model.device=cuda.")
+    check_optimizer(config.train, placement)
+    origin = resolve(config.model)
+    adapter = adapter_type(origin, config.adapter)
+    if origin.settings.quantization:
+        check_quantization(origin.settings.quantization, placement)
+        if adapter is None:
+            raise SapwoodError("Quantised weights cannot be trained. Add adapter=lora, or remove model.quantization.")
+
+
+def record(config: Config) -> dict[str, Any]:
+    """The content of config.yaml, in which a Hub model is pinned to the commit that the run started from."""
+    return merge(config.record(), {"model": {"revision": config.model.revision or resolve(config.model).commit}})
 
 
 def output_folder(config: Config) -> Path:
@@ -53,14 +85,18 @@ def output_folder(config: Config) -> Path:
 def complete(config: Config, output: Path, placement: Placement, data: Prepared) -> Config:
     """`config` with every default that depends on the model, the machine or the day filled in."""
     assert config.method is not None
-    width = load_config(config.model.name).get_text_config().hidden_size
+    width = load_config(config.model).get_text_config().hidden_size
     rate, options = config.train.learning_rate, config.data.template_options
+    if rate is None:
+        adapter = adapter_type(resolve(config.model), config.adapter)
+        factor = RATE_FACTORS.get(adapter, 10) if adapter else 1
+        rate = float(f"{config.method.default_learning_rate(width) * factor:.2g}")
     if data.renderer.today:
         options = {**options, "today": data.renderer.today.isoformat()}
     filled = {
         "model": {"precision": placement.precision},
         "data": {"max_length": data.max_length, "template_options": options},
-        "train": {"learning_rate": config.method.default_learning_rate(width) if rate is None else rate},
+        "train": {"learning_rate": rate},
         "output": str(output),
         "versions": {"sapwood": __version__, **{name: version(name) for name in ("torch", "transformers")}},
     }
@@ -77,10 +113,13 @@ def resumed(config: Config, saved: Mapping[str, Any], output: Path) -> Config:
     changes = [f"method ({before.method.name} to {config.method.name})"]
     if config.method.name == before.method.name:
         # `steps` overrides `epochs`, so a saved one would hide a new number of epochs.
-        if "epochs" in given.get("train", {}) and config.train.epochs != before.train.epochs:
-            given["train"].setdefault("steps", None)
+        new_epochs = "epochs" in given.get("train", {}) and config.train.epochs != before.train.epochs
+        if new_epochs and config.train.steps in (None, before.train.steps):
+            given["train"]["steps"] = None
         config = Config(**merge(saved, given))
         changes = list(_changes(before.model_dump(mode="json"), config.model_dump(mode="json")))
+        if config.train.schedule in ADAPTIVE and config.train.eval_every != before.train.eval_every:
+            changes.append(f"train.eval_every, which the {config.train.schedule} schedule follows")
     if changes:
         raise SapwoodError(
             f"{output} holds a run with other settings, and is never overwritten. Changed: {'; '.join(changes)}. "
@@ -98,6 +137,8 @@ def _changes(before: Any, after: Any, key: str = "") -> Iterator[str]:
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for old, new in zip(before, after, strict=True):
             yield from _changes(old, new, key)
+    elif key in LOCATIONS and os.path.realpath(str(before)) == os.path.realpath(str(after)):
+        return
     elif isinstance(before, list) and isinstance(after, list):
         yield f"{key} ({len(before)} entries to {len(after)})"
     else:

@@ -27,8 +27,6 @@ from sapwood.runtime import hub
 from sapwood.runtime.files import digest
 from sapwood.runtime.origin import Model
 
-VERSION = "1"  # raise it with any change to the ids, flags or warnings that a row gets
-
 _CONTEXT_NAMES = (
     "max_position_embeddings",
     "n_positions",
@@ -65,6 +63,7 @@ class Renderer:
         template: str | None = None,
         options: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
+        whole_chats: bool = False,
         context_length: int | None = None,
         vocabulary_size: int | None = None,
         stop_ids: Sequence[int] = (),
@@ -109,7 +108,7 @@ class Renderer:
         self._controls = any_of(controls)
         self._frame = vocabulary.frame
         self._encoder = Encoder(tokenizer.backend_tokenizer, delimiters, controls)
-        self._chats = ChatLayout(Modes(stock, dialect, endings, {*vocabulary.declared, *ends}), dialect)
+        self._chats = ChatLayout(Modes(stock, dialect, endings, {*vocabulary.declared, *ends}), dialect, whole_chats)
 
     @classmethod
     def load(
@@ -119,6 +118,7 @@ class Renderer:
         template: str | None = None,
         options: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
+        whole_chats: bool = False,
     ) -> "Renderer":
         config, tokenizer = hub.load_config(model), hub.load_tokenizer(model)
         return cls(
@@ -126,6 +126,7 @@ class Renderer:
             template=template,
             options=options,
             allow_control_tokens=allow_control_tokens,
+            whole_chats=whole_chats,
             context_length=_declared(config, _CONTEXT_NAMES),
             vocabulary_size=hub.vocabulary_size(model, config, tokenizer),
             stop_ids=hub.declared_stop_ids(model, config),
@@ -140,7 +141,7 @@ class Renderer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes whenever a row might be rendered differently. No path or model name is part of it."""
+        """Changes whenever this code might render a row differently. No path or model name is part of it."""
         reset(self.tokenizer.backend_tokenizer)
         settings = (
             sorted(self.tokenizer.special_tokens_map.items()),
@@ -150,9 +151,9 @@ class Renderer:
             self._frame,
             self._controls.pattern,
             self._chat_warnings,
+            self._chats.whole,
         )
         return digest(
-            VERSION,
             transformers.__version__,
             self.tokenizer.backend_tokenizer.to_str(),
             self.tokenizer.chat_template,

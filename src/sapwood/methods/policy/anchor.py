@@ -9,21 +9,29 @@ from torch import Tensor
 from sapwood import functional
 from sapwood.config.methods import PolicyGradientSettings
 from sapwood.engine.scorer import Ask, Scorer, Scores
-from sapwood.methods.base import Context
-from sapwood.models.load import fingerprint, load_language_model
+from sapwood.methods.base import Context, Trainee
+from sapwood.models.identity import fingerprint
+from sapwood.models.load import load_language_model
 from sapwood.trees.tree import Tree
 
 
 class Anchor:
-    """Replies are new at every step, so unlike a preference method's reference this one stays in memory."""
+    """Replies are new at every step, so unlike a preference method's reference this one stays in memory.
 
-    def __init__(self, context: Context, settings: PolicyGradientSettings) -> None:
+    With an adapter it is a copy of that alone, on the policy's own base.
+    """
+
+    def __init__(self, context: Context, settings: PolicyGradientSettings, policy: Trainee) -> None:
         self._settings, self._steps = settings, context.steps
         self._kind = settings.kl_kind or ("k1" if settings.kl_in == "reward" else "k3")
-        model = load_language_model(context.config.model.name, context.placement)
-        self._scorer = context.scorer(model)
-        model.requires_grad_(False)
-        self.key = fingerprint(model)
+        if policy.adapter:
+            self._scorer = replace(
+                policy.scorer, runner=replace(policy.scorer.runner, weights=policy.adapter.snapshot())
+            )
+        else:
+            self._scorer = context.scorer(load_language_model(context.config.model, context.placement))
+        self.key = fingerprint(self._scorer.runner.model).weights
+        context.check_reference(self.key)
         self.coefficient = settings.kl_coefficient
 
     @property

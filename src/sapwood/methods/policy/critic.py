@@ -9,7 +9,6 @@ from sapwood.config.methods import PPOSettings
 from sapwood.engine.scorer import Scores
 from sapwood.methods.base import Context, Pass, Term
 from sapwood.methods.policy.rollouts import Rollouts
-from sapwood.models.load import load_classifier
 
 
 class Critic:
@@ -17,7 +16,7 @@ class Critic:
         self._settings = settings
         if settings.critic is not None:
             context.check_vocabulary(settings.critic, "method.critic")
-        self.trainee = context.trainee(load_classifier, settings.critic)
+        self.trainee = context.trainee(settings.critic, classifier=True)
         if settings.critic_learning_rate is not None:
             self.trainee = replace(self.trainee, learning_rate=settings.critic_learning_rate)
 

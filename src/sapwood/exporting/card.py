@@ -1,0 +1,55 @@
+"""The model card: how the model was trained, from its run's own record."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sapwood.runtime.origin import Origin
+from sapwood.training.folder import is_held_out
+
+SECTIONS = ("method", "model", "adapter", "data", "train", "rollout", "reward", "versions")
+
+
+def model_card(
+    title: str,
+    origin: Origin,
+    settings: Mapping[str, Any],
+    metrics: Sequence[Mapping[str, Any]],
+    check: str,
+    library: str,
+) -> str:
+    """`settings` is the run's config.yaml, or the settings that were exported where nothing was trained."""
+    start = settings["model"]["name"]
+    steps = [line for line in metrics if not is_held_out(line)]
+    base = next((name for name in (origin.base.path, start) if not Path(name).exists()), None)
+    method = [settings["method"]["name"]] if steps else []
+    header = {"library_name": library, "tags": ["sapwood", *method]} | ({"base_model": base} if base else {})
+    story = f"trained with `{method[0]}` for {len(steps):,} steps" if steps else "exported"
+    shown = _without_paths({key: settings[key] for key in SECTIONS if settings.get(key)})
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {title}",
+        f"`{_without_paths(start)}`, {story} by Sapwood. {check}",
+        _held_out_table([line for line in metrics if is_held_out(line)]),
+        f"## Settings\n\n```yaml\n{yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)}```",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _held_out_table(lines: Sequence[Mapping[str, Any]]) -> str:
+    if not lines:
+        return ""
+    keys = [key for key in lines[0] if key != "step" and None not in (lines[0][key], lines[-1].get(key))]
+    rows = [f"| {key.removeprefix('eval_')} | {lines[0][key]:.4g} | {lines[-1][key]:.4g} |" for key in keys]
+    return "\n".join(["## Held-out figures\n\n| Metric | Before | After |\n|---|--:|--:|", *rows])
+
+
+def _without_paths(value: Any) -> Any:
+    """A card may be published, so an absolute path keeps only its last part. Unset keys are left out."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items() if item not in (None, {}, [])}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value

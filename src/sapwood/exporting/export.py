@@ -1,0 +1,147 @@
+"""`sapwood export`. The folder appears only once plain transformers has reloaded it and given the same logits."""
+
+import gc
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import HfApi
+from huggingface_hub.utils import validate_repo_id
+from peft import PeftModel
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+
+from sapwood.config.inference import GenerateConfig
+from sapwood.config.load import read_file
+from sapwood.config.model import ModelSettings
+from sapwood.errors import SapwoodError, first_line
+from sapwood.exporting.card import model_card
+from sapwood.exporting.merge import merged
+from sapwood.inference.loading import load_renderer
+from sapwood.models.load import is_classifier, load, load_base
+from sapwood.models.quantize import DTYPES
+from sapwood.models.save import write_model
+from sapwood.runtime.device import Placement, memory_errors_explained, place
+from sapwood.runtime.files import atomic
+from sapwood.runtime.origin import resolve
+from sapwood.training.events import Listener
+from sapwood.training.folder import RunFolder
+
+PROBE = "The export is checked on this sentence: 12 red cats, 345 blue dogs and a question. What comes next?"
+# The difference allowed between the logits, relative to their spread.
+EXACT, ROUNDED = 1e-3, 0.1
+
+
+@dataclass(frozen=True)
+class _Source:
+    config: GenerateConfig
+    settings: dict[str, Any]  # for the card
+    metrics: list[dict[str, Any]]
+
+
+@memory_errors_explained()
+def export(
+    run: str, to: Path, *, precision: str | None, adapter_only: bool, push: str | None, public: bool, listener: Listener
+) -> None:
+    _check(to, precision, adapter_only, push, public)
+    source = _open(run)
+    model, adapter = source.config.model, source.config.adapter
+    renderer, origin = load_renderer(model, source.config.data), resolve(model)
+    dtype = torch.float32 if adapter_only else DTYPES[precision] if precision else place(model).dtype
+    exact = Placement(place(model).device, torch.float32)
+    ids = torch.tensor([renderer.tokenizer.encode(PROBE) + list(renderer.stop_ids)], device=exact.device)
+
+    trained = load(model, exact, adapter, classifier=is_classifier(model))
+    if adapter_only and trained.adapter is None:
+        raise SapwoodError(f"{run} is a full model, with no adapter. Remove --adapter-only.")
+    expected, result = _logits(trained.model, ids), trained if adapter_only else None
+    del trained
+    gc.collect()
+    with atomic(to.absolute()) as draft:
+        draft.mkdir(parents=True)
+        tokenizer = renderer.tokenizer_to_save(())
+        if result:
+            write_model(result.model, result.adapter, tokenizer, renderer.stop_ids, draft)
+        else:
+            write_model(merged(model, adapter, exact).to(dtype), None, tokenizer, renderer.stop_ids, draft)
+        difference = _difference(_logits(_reload(draft, model, exact, adapter_only), ids), expected)
+        quantization = origin.settings.quantization
+        # int8 also rounds the activations, and 4-bit layers may multiply in bf16.
+        rounds = dtype != torch.float32 or (quantization and (quantization.type == "int8" or quantization.compute))
+        if not difference <= (ROUNDED if rounds else EXACT):
+            raise SapwoodError(
+                f"Nothing was exported: reloaded, the model's logits differ from the trained model's by "
+                f"{difference:.2%}. Try {'--precision fp32 or ' if dtype != torch.float32 else ''}--adapter-only."
+            )
+        check = f"Reloaded with plain transformers, its logits are within {difference:.1e} of the trained model's."
+        library = "peft" if adapter_only else "transformers"
+        card = model_card(to.absolute().name, origin, source.settings, source.metrics, check, library)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    listener.note(f"Exported to {to}, in {'bf16' if dtype == torch.bfloat16 else 'fp32'}. {check}")
+    if push:
+        listener.note(f"Pushed to {_push(to, push, public)}.")
+
+
+def _check(to: Path, precision: str | None, adapter_only: bool, push: str | None, public: bool) -> None:
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise SapwoodError(f"{to} exists and is not empty, and is never overwritten. Give --to another folder.")
+    if adapter_only and precision:
+        raise SapwoodError("An adapter is written in fp32, so --adapter-only would ignore --precision. Remove it.")
+    if public and not push:
+        raise SapwoodError("--public is for --push. Add --push USER/NAME, or remove it.")
+    try:
+        validate_repo_id(push or "none")
+    except ValueError as error:
+        raise SapwoodError(f"--push {push} is not a Hub id. Write it as USER/NAME.") from error
+
+
+def _open(run: str) -> _Source:
+    """A run, a file of settings such as a merge's, or any model."""
+    path = Path(run)
+    if path.is_file():
+        config = GenerateConfig(**read_file(path))
+        if config.method is not None:
+            raise SapwoodError(f"{run} holds a training's settings, not its result. Export that run's folder.")
+        return _Source(config, config.model_dump(mode="json", include={"model", "adapter"}), [])
+    if not (path / "config.yaml").is_file():
+        return _Source(GenerateConfig(model=run), {"model": {"name": run}}, [])
+    settings = read_file(path / "config.yaml")
+    kept = {key: settings["model"][key] for key in ("precision", "trust_remote_code")}
+    return _Source(GenerateConfig(model={"name": run, **kept}), settings, RunFolder(path).metrics())
+
+
+def _reload(folder: Path, model: ModelSettings, placement: Placement, adapter_only: bool) -> PreTrainedModel:
+    classifier = is_classifier(model)
+    if adapter_only:
+        with warnings.catch_warnings(action="ignore"):
+            return PeftModel.from_pretrained(load_base(model, placement, classifier=classifier), folder).eval()
+    auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    options = {"attn_implementation": "eager", "trust_remote_code": model.trust_remote_code}
+    return auto.from_pretrained(folder, dtype=placement.dtype, **options).to(placement.device)
+
+
+@torch.no_grad()
+def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    if model.can_generate():
+        logits = model(input_ids=ids, use_cache=False).logits[0]
+        return logits - logits.mean(-1, keepdim=True)  # a shift changes no probability, and would hide a difference
+    return torch.cat([model(input_ids=ids[:, :end], use_cache=False).logits for end in range(1, ids.shape[1], 3)])
+
+
+def _difference(actual: Tensor, expected: Tensor) -> float:
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-12)).item()
+
+
+def _push(folder: Path, repository: str, public: bool) -> str:
+    try:
+        api = HfApi()
+        url = api.create_repo(repository, private=not public, exist_ok=True)
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Export from Sapwood")
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise SapwoodError(
+            f"The export is whole in {folder}, but pushing it to {repository} failed: {first_line(error)}. "
+            f"Run `hf auth login`, and then `hf upload {repository} {folder}`."
+        ) from error
+    return str(url)

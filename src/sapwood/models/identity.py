@@ -1,0 +1,44 @@
+"""Tells one model from another by its content."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sapwood.models.adapter import Adapter
+from sapwood.runtime.files import digest
+
+# Config keys that say where a model came from or how it generates, and cannot change a score.
+INCIDENTAL_KEYS = {"_name_or_path", "transformers_version", "use_cache", "dtype", "eos_token_id", "bos_token_id"}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    weights: str  # their values alone, which outlast a change of device or of library version
+    scores: str  # all that decides the model's scores: also its config, its adapter's and the kind of device
+
+
+def fingerprint(model: PreTrainedModel, adapter: Adapter | None = None) -> Fingerprint:
+    tensors = (tensor for weight in model.state_dict().values() for tensor in _plain_tensors(weight))
+    weights = digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))
+    config = json.dumps(architecture(model), sort_keys=True)
+    return Fingerprint(weights, digest(weights, config, adapter.describe() if adapter else "", model.device.type))
+
+
+def architecture(model: PreTrainedModel) -> dict[str, Any]:
+    """The model's config as JSON, less the keys that cannot change a score."""
+    config = json.loads(json.dumps(model.config.to_dict(), default=str))
+    return {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}
+
+
+def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    """A quantised tensor's values and scales."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _plain_tensors(getattr(tensor, name))
+    else:
+        yield tensor

@@ -1,0 +1,69 @@
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sapwood import SapwoodError
+from sapwood.models.load import load_language_model
+from tests.models.test_adapters import CPU, RL, logits, trained_logits  # noqa: F401
+from tests.tiny import save_model
+from tests.training.test_loop import column
+from tests.training.test_resume import after_step, assert_same, crash
+
+KINDS = ["nf4", {"type": "nf4", "double": True, "compute": "bf16"}, "fp4", "int8", "torchao_int8"]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Wide enough for whole blocks of quantised weights, and for 8-bit optimiser state."""
+    return save_model(tmp_path_factory.mktemp("wide"), hidden_size=64, intermediate_size=128, initializer_range=0.1)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_an_adapter_trains_on_a_quantised_base_and_reloads_on_it(kind, wide, train, trained_logits, capsys):  # noqa: F811
+    layer = {"model": {"name": wide, "quantization": kind}, "adapter": "lora", "train": {"steps": 4}}
+    run = train(layer)
+    losses = column(run, "loss")
+    assert losses[0] == pytest.approx(math.log(2)) and losses[-1] < 0.6
+    assert "fast path" in capsys.readouterr().err
+    reloaded = load_language_model(str(run.output), CPU)
+    assert type(reloaded.model.layers[0].mlp.up_proj.base_layer.weight) is not torch.nn.Parameter
+    torch.testing.assert_close(logits(reloaded), trained_logits[0])
+
+
+def test_rl_runs_on_a_4_bit_base_in_bf16(wide, train):
+    model = {"name": wide, "quantization": "nf4", "precision": "bf16"}
+    run = train(RL, {"method": {"name": "ppo", "kl_coefficient": 0.1}, "model": model, "adapter": "lora"})
+    assert run.metrics[0]["kl"] == 0 < run.metrics[-1]["kl"]
+
+
+def test_8_bit_adamw_follows_adamw_keeps_embeddings_in_32_bits_and_resumes(wide, train, monkeypatch):
+    layer = {"method": "sft", "model": wide, "train": {"steps": 6, "checkpoint_every": 2}}
+    small = {"train": {"optimizer": "adamw_8bit"}}
+    exact, run = train(layer, output="exact"), train(layer, small, output="unbroken")
+    assert column(run, "loss") == pytest.approx(column(exact, "loss"), rel=0.01)
+    assert column(run, "loss") != column(exact, "loss")
+    state = load_file(run.output / "checkpoints/step-00000006/policy.safetensors")
+    assert state["state1/model.layers.0.mlp.up_proj.weight"].dtype == torch.uint8
+    assert state["exp_avg/model.embed_tokens.weight"].dtype == state["exp_avg/lm_head.weight"].dtype == torch.float32
+    after_step(monkeypatch, 3, crash)
+    with pytest.raises(MemoryError):
+        train(layer, small)
+    assert_same(train(layer, small), run)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        ({"model": {"quantization": "nf4"}}, "Add adapter=lora"),
+        ({"model": {"quantization": "torchao_int4"}, "adapter": "lora"}, "needs a CUDA device"),
+        ({"model": {"quantization": "torchao_fp8"}, "adapter": "lora"}, "needs a CUDA device"),
+        ({"model": {"quantization": {"type": "int8", "double": True}}}, "double would have no effect"),
+        ({"train": {"optimizer": "paged_adamw_8bit"}}, "needs a CUDA device"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_weights_load(layer, words, train, monkeypatch):
+    monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", lambda *a, **k: pytest.fail("weights loaded"))
+    with pytest.raises(SapwoodError, match=words):
+        train({"model": {"device": "cpu"}}, layer)
