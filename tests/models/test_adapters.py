@@ -31,6 +31,7 @@ TYPES = {
     "lora, dora": {"dora": True, "targets": ["q_proj", "down_proj"]},
     "adalora": {"r": 2},
     "ia3": {},
+    "ia3, attention only": {"targets": ["k_proj", "v_proj"]},
     "vera": {"r": 8},
     "loha": {"r": 4},
     "lokr": {"r": 2, "options": {"decompose_both": True}},
@@ -47,9 +48,13 @@ def logits(model):
 def trained_logits(monkeypatch):
     """The logits of each model as it stood when it was saved."""
     found, save = [], run_module.save_model
-    monkeypatch.setattr(
-        run_module, "save_model", lambda model, *rest: found.append(logits(model)) or save(model, *rest)
-    )
+
+    def record(model, *rest):
+        model.set_attn_implementation("eager")
+        found.append(logits(model))
+        save(model, *rest)
+
+    monkeypatch.setattr(run_module, "save_model", record)
     return found
 
 
@@ -228,7 +233,9 @@ def test_lora_trains_the_rows_of_an_end_token_that_the_base_never_learned(tied, 
     save_model(tmp_path / "base")
     model.save_pretrained(tmp_path / "base")
     run = learn_to_say(train, str(tmp_path / "base"), "cat")
-    assert answer(run.output / "model", AutoPeftModelForCausalLM.from_pretrained) == "cat<|im_end|>"
+    assert answer(run.output / "model", lambda folder: load_language_model(str(folder), CPU)) == "cat<|im_end|>"
+    # peft takes its stop tokens from the base, so it writes the end token and goes on.
+    assert answer(run.output / "model", AutoPeftModelForCausalLM.from_pretrained).startswith("cat<|im_end|>")
     rows = [
         tensor
         for key, tensor in load_file(run.output / "model/adapter_model.safetensors").items()

@@ -29,6 +29,7 @@ def test_an_adapter_trains_on_a_quantised_base_and_reloads_on_it(kind, wide, tra
     assert "fast path" in capsys.readouterr().err
     reloaded = load_language_model(str(run.output), CPU)
     assert type(reloaded.model.layers[0].mlp.up_proj.base_layer.weight) is not torch.nn.Parameter
+    reloaded.set_attn_implementation("eager")
     torch.testing.assert_close(logits(reloaded), trained_logits[0])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from sapwood.data.wording import count
 from sapwood.runtime.origin import Origin
 from sapwood.training.folder import is_held_out
 
@@ -26,7 +27,7 @@ def model_card(
     base = next((name for name in (origin.base.path, start) if not Path(name).exists()), None)
     method = [settings["method"]["name"]] if steps else []
     header = {"library_name": library, "tags": ["sapwood", *method]} | ({"base_model": base} if base else {})
-    story = f"trained with `{method[0]}` for {len(steps):,} steps" if steps else "exported"
+    story = f"trained with `{method[0]}` for {count(len(steps), 'step')}" if steps else "exported"
     shown = _without_paths({key: settings[key] for key in SECTIONS if settings.get(key)})
     parts = [
         f"---\n{yaml.safe_dump(header)}---",

@@ -78,6 +78,7 @@ def attach(
             _check_targets(model, config)
             _train_rows(config, model, [token for token, _ in training.unlearned])
             peft = _add(None, model, config, ACTIVE)
+            _keep_loadable(config)
         elif settings and settings.merge:
             _merge(peft, settings.merge)
         peft.set_adapter(ACTIVE)
@@ -152,6 +153,14 @@ def _train_rows(config: PeftConfig, model: PreTrainedModel, tokens: list[int]) -
         config.trainable_token_indices = tokens if len(names) == 1 else dict.fromkeys(names, tokens)
 
 
+def _keep_loadable(config: PeftConfig) -> None:
+    """peft fills in IA3's feed-forward modules by their short names, and then refuses its own file for them."""
+    if config.peft_type == PeftType.IA3 and isinstance(config.target_modules, set):
+        endings = config.feedforward_modules
+        if not isinstance(endings, str):
+            config.feedforward_modules = {name for name in config.target_modules if name.endswith(tuple(endings))}
+
+
 def _warn_of_frozen_rows(config: PeftConfig, unlearned: Sequence[tuple[int, str]]) -> None:
     rows = getattr(config, "trainable_token_indices", None) or []
     trained = {row for ids in (rows.values() if isinstance(rows, dict) else [rows]) for row in ids}
@@ -166,6 +175,7 @@ def _warn_of_frozen_rows(config: PeftConfig, unlearned: Sequence[tuple[int, str]
 
 def _merge(peft: PeftModel, settings: MergeSettings) -> None:
     names, weights = [_alias(name) for name in settings.weights], list(settings.weights.values())
+    torch.manual_seed(0)  # DARE drops values at random, and a merge must be the same in every command
     kinds = {peft.peft_config[name].peft_type for name in names}
     if kinds == {PeftType.LORA}:
         peft.add_weighted_adapter(names, weights, ACTIVE, combination_type=settings.method, density=settings.density)
