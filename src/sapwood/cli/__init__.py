@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and mistakes in settings are quick."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterable
 from enum import StrEnum
@@ -171,6 +172,9 @@ def _print_json(rows: Iterable[dict[str, Any]]) -> None:
 
 
 def main() -> None:
+    # Wherever torchao is installed, transformers imports it, and it reports on kernels that no run needs.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
         app(prog_name="sapwood")
     except sapwood.SapwoodError as error:

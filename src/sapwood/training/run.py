@@ -136,9 +136,10 @@ def _starting_state(folder: RunFolder) -> checkpoints.State:
 def _plan(loop: Loop, precision: str) -> str:
     train, scorer = loop.config.train, loop.method.policy.scorer
     size = sum(optimizer.size for optimizer in loop.optimizers.values())
+    trained = "adapter parameters" if loop.method.policy.adapter else "parameters"
     return (
         f"{f'Resuming after step {loop.step:,} of' if loop.step else 'Training for'} {loop.batches.steps:,} steps, "
         f"{train.batch_size} examples each, at a {train.schedule} rate of {train.learning_rate:g}: "
-        f"{size:,} {'adapter ' if loop.method.policy.adapter else ''}parameters in {precision} on {scorer.device.type}, "
+        f"{size:,} {trained} in {precision} on {scorer.device.type}, "
         f"on the {'fast' if scorer.runner.packed else 'plain'} path."
     )
