@@ -1,6 +1,7 @@
 """The one exception that reaches users as a message in place of a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 
@@ -26,3 +27,16 @@ def first_line(error: BaseException) -> str:
 def require(module: str, extra: str, needed_by: str) -> None:
     if find_spec(module) is None:
         raise SapwoodError(f'{needed_by} needs {module}. Install it with `pip install ".[{extra}]"` in a clone.')
+
+
+@contextmanager
+def memory_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError" and "can't allocate memory" not in str(error):
+            raise
+        raise SapwoodError(
+            "The device ran out of memory. Lower train.micro_batch_tokens or rollout.cache_tokens, or in training set "
+            "train.activation_checkpointing=true; none of them changes what is learned."
+        ) from error

@@ -128,3 +128,15 @@ def test_mistakes(options, words, export, tiny_model, tmp_path):
     (tmp_path / "taken/file").touch()
     with pytest.raises(SapwoodError, match=words):
         export(tiny_model, **options)
+
+
+def test_rounding_that_rivals_the_adapter_gets_a_warning(train, export, caplog):
+    export(train({"adapter": "lora", "train": {"learning_rate": 1e-6}}).output, precision="bf16")
+    assert "--precision fp32" in caplog.text
+
+
+def test_a_run_that_is_being_extended_is_not_exported_as_finished(train, export):
+    status = train().output / "status.json"
+    status.write_text(status.read_text().replace("true", "false"))
+    with pytest.raises(SapwoodError, match="has not finished"):
+        export(status.parent)

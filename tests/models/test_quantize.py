@@ -68,3 +68,9 @@ def test_what_cannot_run_is_refused_before_any_weights_load(layer, words, train,
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", lambda *a, **k: pytest.fail("weights loaded"))
     with pytest.raises(SapwoodError, match=words):
         train({"model": {"device": "cpu"}}, layer)
+
+
+@pytest.mark.parametrize(("kind", "adapter"), [("nf4", "loha"), ("int8", {"dora": True})])
+def test_what_peft_cannot_quantise_gets_one_message(kind, adapter, wide, train):
+    with pytest.raises(SapwoodError, match=r"quantization|does not fit"):
+        train({"model": {"name": wide, "quantization": kind}, "adapter": adapter})

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sapwood
+from sapwood.errors import memory_errors_explained
 
 if TYPE_CHECKING:
     from sapwood.config.root import Config
@@ -176,7 +177,8 @@ def main() -> None:
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
-        app(prog_name="sapwood")
+        with memory_errors_explained():
+            app(prog_name="sapwood")
     except sapwood.SapwoodError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -61,6 +61,8 @@ class AdapterSettings(Section):
     def _names_are_loaded(self) -> Self:
         if self.merge:
             self.refuse_changed("active", because="the merged adapter is the active one")
+            shape = ("r", "alpha", "dropout", "targets", "rslora", "dora", "options")
+            self.refuse_changed(*shape, because="a merge takes its shape from the adapters in it")
         elif len(self.load) > 1 and self.active is None:
             raise ValueError(f"it loads {', '.join(self.load)}. Name one as adapter.active, or set adapter.merge")
         for name in self.merge.weights if self.merge else filter(None, [self.active]):

@@ -97,7 +97,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` laid over `base`, key by key. A short form changes only the field that it stands for."""
-    return _merge(_expand(base), _expand(overrides))
+    return deep_merge(_expand(base), _expand(overrides))
 
 
 def _expand(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,11 +114,11 @@ def _expand(settings: Mapping[str, Any]) -> dict[str, Any]:
     return expanded
 
 
-def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def deep_merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in overrides.items():
         both = value and isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if both else value
+        merged[key] = deep_merge(base[key], value) if both else value
     return merged
 
 

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from sapwood.config.model import Location
 from sapwood.config.section import Section
 
+ADAPTER_RATES = {"ia3": 100, "vera": 500}  # over the full model's rate, for the types that learn only vectors
+
 Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 
 
@@ -22,9 +24,12 @@ class MethodSettings(Section):
     balancing_weight: NonNegativeFloat = 0.0
     """The weight of the mixture-of-experts balancing loss."""
 
-    def default_learning_rate(self, width: int) -> float:
-        """The rate for a model of this hidden size, when the user gives none."""
-        return self.learning_rate
+    def default_learning_rate(self, width: int, adapter: str | None) -> float:
+        """The rate for a model of this hidden size and this type of adapter, when the user gives none."""
+        if adapter is None:
+            return self.learning_rate
+        # An adapter on a narrow model has few weights to move, and needs larger steps.
+        return self.learning_rate * ADAPTER_RATES.get(adapter, 10 * min(5.0, max(1.0, 2560 / width)))
 
 
 class SFTSettings(MethodSettings):
@@ -121,9 +126,9 @@ class PolicyGradientSettings(MethodSettings):
     kl_every: PositiveInt | None = 10
     """Steps between measurements of the KL when its coefficient is 0. Null keeps no copy of the start."""
 
-    def default_learning_rate(self, width: int) -> float:
+    def default_learning_rate(self, width: int, adapter: str | None) -> float:
         # An Adam step moves a layer's output in proportion to its width.
-        return float(f"{self.learning_rate * min(1.0, 512 / width):.2g}")
+        return self.learning_rate * min(1.0, 512 / width) * (ADAPTER_RATES.get(adapter, 10) if adapter else 1)
 
     @model_validator(mode="after")
     def _kl_settings_take_effect(self) -> Self:

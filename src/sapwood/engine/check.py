@@ -33,11 +33,15 @@ def make_runner(model: PreTrainedModel, *, packing: bool = True) -> Runner:
         if model.can_generate():
             _check_head(runner, probe, plain.states)
     except Exception as error:
-        if not model.can_generate():
-            raise
+        runner = replace(runner, separate_head=not model.can_generate())
+        try:
+            plain = _trace(runner, probe)
+        except Exception as own:
+            raise SapwoodError(
+                f"The model {model.name_or_path} cannot run as it is set up: {_reason(own)}. "
+                "Try it with another adapter type, or without model.quantization."
+            ) from own
         logger.warning("Using the model's own full logits, which needs more memory: %s.", _reason(error))
-        runner = replace(runner, separate_head=False)
-        plain = _trace(runner, probe)
     if not plain.states.isfinite().all():
         raise SapwoodError(f"The model {model.name_or_path} gives NaN or infinite outputs. Check its weights.")
     if plain.leak > SAME_SHAPES[_rounding(model)]:

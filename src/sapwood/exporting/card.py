@@ -24,7 +24,8 @@ def model_card(
     """`settings` is the run's config.yaml, or the settings that were exported where nothing was trained."""
     start = settings["model"]["name"]
     steps = [line for line in metrics if not is_held_out(line)]
-    base = next((name for name in (origin.base.path, start) if not Path(name).exists()), None)
+    # A commit is known only for a model on the Hub.
+    base = origin.base.path if origin.base.commit else start if settings["model"].get("revision") else None
     method = [settings["method"]["name"]] if steps else []
     header = {"library_name": library, "tags": ["sapwood", *method]} | ({"base_model": base} if base else {})
     story = f"trained with `{method[0]}` for {count(len(steps), 'step')}" if steps else "exported"

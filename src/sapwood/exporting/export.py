@@ -1,6 +1,8 @@
 """`sapwood export`. The folder appears only once plain transformers has reloaded it and given the same logits."""
 
 import gc
+import logging
+import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,19 +18,24 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from sapwood.config.inference import GenerateConfig
 from sapwood.config.load import read_file
 from sapwood.config.model import ModelSettings
-from sapwood.errors import SapwoodError, first_line
+from sapwood.errors import SapwoodError, first_line, memory_errors_explained
 from sapwood.exporting.card import model_card
 from sapwood.exporting.merge import merged
 from sapwood.inference.loading import load_renderer
-from sapwood.models.load import is_classifier, load, load_base
-from sapwood.models.quantize import DTYPES
+from sapwood.models.load import Loaded, is_classifier, load, load_base
+from sapwood.models.quantize import DTYPES, exact_placement
 from sapwood.models.save import write_model
-from sapwood.runtime.device import Placement, memory_errors_explained, place
+from sapwood.runtime.device import Placement, place
 from sapwood.runtime.files import atomic
 from sapwood.runtime.origin import resolve
 from sapwood.training.events import Listener
 from sapwood.training.folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
+# Left in a repository, an earlier push's files would be loaded in place of the new ones.
+MODEL_FILES = ["config.json", "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+MODEL_FILES += ["adapter_config.json", "adapter_model.safetensors"]
 PROBE = "The export is checked on this sentence: 12 red cats, 345 blue dogs and a question. What comes next?"
 # The difference allowed between the logits, relative to their spread.
 EXACT, ROUNDED = 1e-3, 0.1
@@ -50,13 +57,15 @@ def export(
     model, adapter = source.config.model, source.config.adapter
     renderer, origin = load_renderer(model, source.config.data), resolve(model)
     dtype = torch.float32 if adapter_only else DTYPES[precision] if precision else place(model).dtype
-    exact = Placement(place(model).device, torch.float32)
-    ids = torch.tensor([renderer.tokenizer.encode(PROBE) + list(renderer.stop_ids)], device=exact.device)
+    # A model that trained on a GPU only because it was quantised would not fit there once it is not.
+    exact, as_trained = exact_placement(None), exact_placement(origin.settings.quantization)
+    ids = torch.tensor([renderer.tokenizer.encode(PROBE) + list(renderer.stop_ids)])
 
-    trained = load(model, exact, adapter, classifier=is_classifier(model))
+    trained = load(model, as_trained, adapter, classifier=is_classifier(model))
     if adapter_only and trained.adapter is None:
         raise SapwoodError(f"{run} is a full model, with no adapter. Remove --adapter-only.")
     expected, result = _logits(trained.model, ids), trained if adapter_only else None
+    effect = _effect(trained, ids, expected)
     del trained
     gc.collect()
     with atomic(to.absolute()) as draft:
@@ -66,14 +75,27 @@ def export(
             write_model(result.model, result.adapter, tokenizer, renderer.stop_ids, draft)
         else:
             write_model(merged(model, adapter, exact).to(dtype), None, tokenizer, renderer.stop_ids, draft)
-        difference = _difference(_logits(_reload(draft, model, exact, adapter_only), ids), expected)
+        difference = _difference(
+            _logits(_reload(draft, model, as_trained if adapter_only else exact, adapter_only), ids), expected
+        )
         quantization = origin.settings.quantization
         # int8 also rounds the activations, and 4-bit layers may multiply in bf16.
-        rounds = dtype != torch.float32 or (quantization and (quantization.type == "int8" or quantization.compute))
+        rounds = (
+            dtype != torch.float32
+            or as_trained != exact
+            or (quantization and (quantization.type == "int8" or quantization.compute))
+        )
         if not difference <= (ROUNDED if rounds else EXACT):
             raise SapwoodError(
                 f"Nothing was exported: reloaded, the model's logits differ from the trained model's by "
                 f"{difference:.2%}. Try {'--precision fp32 or ' if dtype != torch.float32 else ''}--adapter-only."
+            )
+        if difference > effect / 2 and dtype != torch.float32:
+            logger.warning(
+                "Rounding to bf16 moves the logits by %.1e, and the adapter itself by only %.1e, so much of it may be "
+                "lost. To keep it, export with --precision fp32 or --adapter-only.",
+                difference,
+                effect,
             )
         check = f"Reloaded with plain transformers, its logits are within {difference:.1e} of the trained model's."
         library = "peft" if adapter_only else "transformers"
@@ -107,6 +129,10 @@ def _open(run: str) -> _Source:
         return _Source(config, config.model_dump(mode="json", include={"model", "adapter"}), [])
     if not (path / "config.yaml").is_file():
         return _Source(GenerateConfig(model=run), {"model": {"name": run}}, [])
+    if (path / "status.json").is_file() and not RunFolder(path).status().finished:
+        raise SapwoodError(
+            f"The run {run} has not finished. Resume it, or export {path / 'model'} if it has an earlier one."
+        )
     settings = read_file(path / "config.yaml")
     kept = {key: settings["model"][key] for key in ("precision", "trust_remote_code")}
     return _Source(GenerateConfig(model={"name": run, **kept}), settings, RunFolder(path).metrics())
@@ -124,10 +150,23 @@ def _reload(folder: Path, model: ModelSettings, placement: Placement, adapter_on
 
 @torch.no_grad()
 def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    ids = ids.to(model.device)
     if model.can_generate():
-        logits = model(input_ids=ids, use_cache=False).logits[0]
+        logits = model(input_ids=ids, use_cache=False).logits[0].float().cpu()
         return logits - logits.mean(-1, keepdim=True)  # a shift changes no probability, and would hide a difference
-    return torch.cat([model(input_ids=ids[:, :end], use_cache=False).logits for end in range(1, ids.shape[1], 3)])
+    return (
+        torch.cat([model(input_ids=ids[:, :end], use_cache=False).logits for end in range(1, ids.shape[1], 3)])
+        .float()
+        .cpu()
+    )
+
+
+def _effect(trained: Loaded, ids: Tensor, logits: Tensor) -> float:
+    """How far the adapter moves the logits."""
+    if trained.adapter is None:
+        return math.inf
+    with warnings.catch_warnings(action="ignore"), trained.adapter.peft.disable_adapter():
+        return _difference(_logits(trained.model, ids), logits)
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:
@@ -138,7 +177,9 @@ def _push(folder: Path, repository: str, public: bool) -> str:
     try:
         api = HfApi()
         url = api.create_repo(repository, private=not public, exist_ok=True)
-        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Export from Sapwood")
+        api.upload_folder(
+            repo_id=url.repo_id, folder_path=folder, commit_message="Export from Sapwood", delete_patterns=MODEL_FILES
+        )
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise SapwoodError(
             f"The export is whole in {folder}, but pushing it to {repository} failed: {first_line(error)}. "

@@ -11,7 +11,7 @@ from sapwood.errors import SapwoodError, first_line
 from sapwood.models.adapter import is_adapted
 from sapwood.models.attach import attach
 from sapwood.models.load import is_classifier, load_base
-from sapwood.models.quantize import is_quantized
+from sapwood.models.quantize import exact_placement, is_quantized
 from sapwood.runtime.device import Placement
 from sapwood.runtime.origin import resolve
 
@@ -46,8 +46,8 @@ def _plain_base(model: ModelSettings, placement: Placement) -> PreTrainedModel:
             return base.dequantize(dtype=placement.dtype)
         except (ValueError, RuntimeError) as error:
             raise SapwoodError(f"The base cannot be dequantised: {first_line(error)}. Use --adapter-only.") from error
-    if resolve(model).settings.quantization:
-        for name, module in load_base(model, placement, classifier=classifier).named_modules():
+    if quantization := resolve(model).settings.quantization:
+        for name, module in load_base(model, exact_placement(quantization), classifier=classifier).named_modules():
             if isinstance(module, torch.nn.Linear) and type(module.weight) is not torch.nn.Parameter:
                 target, weight = base.get_submodule(name), dequantize_module_weight(module)
                 target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)

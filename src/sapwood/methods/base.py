@@ -127,7 +127,9 @@ class Context:
     def _unlearned_tokens(self) -> list[tuple[int, str]]:
         """The tokens that the user added, and the template's end tokens at which the model does not yet stop."""
         model, renderer = self.config.model, self.data.renderer
-        ends = set(renderer.end_ids) - set(declared_stop_ids(model, load_config(model)))
+        # A model with no template has only ever ended documents, not answers.
+        known = declared_stop_ids(model, load_config(model)) if load_tokenizer(model).chat_template else ()
+        ends = set(renderer.end_ids) - set(known)
         ids = ends | set(renderer.tokenizer.convert_tokens_to_ids(list(model.special_tokens)))
         return [(token, renderer.tokenizer.convert_ids_to_tokens(token)) for token in sorted(ids)]
 

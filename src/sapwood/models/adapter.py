@@ -15,8 +15,8 @@ from sapwood.runtime.origin import BASE_FILE, Origin
 
 
 class Adapter:
-    def __init__(self, peft: PeftModel, origin: Origin) -> None:
-        self.peft, self._origin = peft, origin
+    def __init__(self, peft: PeftModel, origin: Origin, base_key: str | None) -> None:
+        self.peft, self._origin, self.base_key = peft, origin, base_key
         self.config = peft.active_peft_config
         self.adalora = AdaLoRA(peft) if self.config.peft_type == PeftType.ADALORA else None
 
@@ -45,7 +45,7 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         """Writes what peft loads, and beside it how the base was loaded."""
-        base = self._origin.record()
+        base = self._origin.record() | {"weights": self.base_key}
         self.config.base_model_name_or_path, self.config.revision = base["name"], base["revision"]
         if self.adalora:
             # Pruned ranks stay in the file as zeros, so that reloading changes no shape and no scale.

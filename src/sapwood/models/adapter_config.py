@@ -23,7 +23,8 @@ TYPES: dict[str, type[PeftConfig]] = {
 # Set by Sapwood, or in need of peft's own forward pass or of a calibration that does not run here.
 RESERVED = {"task_type", "peft_type", "inference_mode", "base_model_name_or_path", "revision", "total_step"}
 UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "use_asa")
-CALIBRATED = ("eva", "corda", "lora_ga")
+# These starts need data, or rewrite the base in a way that a later load would not repeat.
+UNREPEATABLE = ("eva", "corda", "lora_ga", "loftq", "pissa_niter")
 RANKS = {"lora": 16, "loha": 16, "lokr": 16, "adalora": 8}
 
 
@@ -119,9 +120,9 @@ def _given(settings: AdapterSettings, kind: str) -> dict[str, Any]:
 
 def _build(kind: str, values: dict[str, Any], subject: str) -> PeftConfig:
     refused = [key for key in UNSUPPORTED if values.get(key)]
-    if refused or values.get("init_lora_weights") in CALIBRATED:
+    if refused or str(values.get("init_lora_weights")).startswith(UNREPEATABLE):
         raise SapwoodError(f"{subject}: Sapwood cannot run its {(refused or ['init_lora_weights'])[0]}. Remove it.")
     try:
         return TYPES[kind](**values)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, ImportError) as error:
         raise SapwoodError(f"{subject}: {first_line(error)}. Check the adapter's settings.") from error

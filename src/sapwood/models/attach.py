@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.errors import SapwoodError, first_line, suggest
 from sapwood.models.adapter import Adapter
 from sapwood.models.adapter_config import new_config, saved_config, saved_type
+from sapwood.models.provenance import base_key, check_provenance
+from sapwood.models.quantize import is_quantized
 from sapwood.runtime.fetch import fetch
 from sapwood.runtime.origin import Origin, locate
 
@@ -64,17 +67,22 @@ def attach(
     saved, steps = saved_adapters(origin, settings), training.steps if training else 1
     if not saved and not (settings and training):
         return None
-    peft = None
+    peft, key = None, base_key(origin)
+    for name, folder in saved.items():
+        if name == ACTIVE or (settings and settings.merge and name in map(_alias, settings.merge.weights)):
+            check_provenance(folder, origin, key)
     with _quiet_and_seeded(training.seed if training else 0):
         # peft sets AdaLoRA's rank allocator up for the first adapter.
         for name, folder in sorted(saved.items(), key=lambda item: item[0] != ACTIVE):
             config = saved_config(folder, steps, settings if name == ACTIVE else None)
             config.inference_mode = name != ACTIVE
+            _check_fit(config, model, is_alone=list(saved) == [ACTIVE])
             peft = _add(peft, model, config, name)
             _load_weights(peft, folder, name)
         if peft is None:
             assert settings is not None and training is not None
             config = new_config(settings, steps)
+            _check_fit(config, model, is_alone=True)
             _check_targets(model, config)
             _train_rows(config, model, [token for token, _ in training.unlearned])
             peft = _add(None, model, config, ACTIVE)
@@ -85,7 +93,7 @@ def attach(
     if training:
         _warn_of_frozen_rows(peft.active_peft_config, training.unlearned)
     model.eval()
-    return Adapter(peft, origin)
+    return Adapter(peft, origin, key)
 
 
 def _alias(name: str) -> str:
@@ -100,7 +108,7 @@ def _quiet_and_seeded(seed: int) -> Iterator[None]:
         torch.manual_seed(seed)
         try:
             yield
-        except (ValueError, TypeError, RuntimeError, AttributeError, KeyError, IndexError) as error:
+        except (ValueError, TypeError, RuntimeError, AttributeError, LookupError, ImportError) as error:
             raise SapwoodError(f"The adapter does not fit this model: {_gist(error)}. Check its settings.") from error
 
 
@@ -133,13 +141,30 @@ def _load_weights(peft: PeftModel, folder: Path, name: str) -> None:
         raise SapwoodError(f"The adapter {folder} does not match this model: {fault}. Use the base it was trained on.")
 
 
+def _check_fit(config: PeftConfig, model: PreTrainedModel, *, is_alone: bool) -> None:
+    start = getattr(config, "init_lora_weights", None)
+    if start in ("pissa", "olora") and (is_quantized(model) or not is_alone):
+        raise SapwoodError(
+            f"A {start} adapter rewrites its base's weights, so it can be neither merged, loaded beside another, "
+            "nor put on a quantised base. Use it alone, on the plain model."
+        )
+    if is_quantized(model) and config.peft_type in (PeftType.LOHA, PeftType.LOKR):
+        raise SapwoodError(f"peft has no quantised form of {config.peft_type.value}. Remove model.quantization.")
+
+
 def _check_targets(model: PreTrainedModel, config: PeftConfig) -> None:
     """peft ignores a name that matches nothing, so long as another matches."""
-    targets, names = getattr(config, "target_modules", None), [name for name, _ in model.named_modules()]
-    for target in () if isinstance(targets, str | None) else targets:
+    targets, whole = getattr(config, "target_modules", None), getattr(config, "modules_to_save", None) or []
+    if isinstance(whole, str):
+        raise SapwoodError(f"adapter.options.modules_to_save needs a list. Write it as [{whole}].")
+    patterns = [*(getattr(config, "rank_pattern", None) or ()), *(getattr(config, "alpha_pattern", None) or ())]
+    # A classifier's head has another name than the language model's, whose settings it may share.
+    whole = [name for name in whole if model.can_generate() or name != "lm_head"]
+    names = [name for name, _ in model.named_modules()]
+    for target in [*(() if isinstance(targets, str | None) else targets), *whole, *filter(str.isidentifier, patterns)]:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             leaves = dict.fromkeys(name.rpartition(".")[2] for name in names if not name[-1:].isdigit() and name)
-            raise SapwoodError(f"adapter.targets: the model has no module '{target}'. {suggest(target, leaves)}")
+            raise SapwoodError(f"adapter: the model has no module '{target}'. {suggest(target, leaves)}")
 
 
 def _train_rows(config: PeftConfig, model: PreTrainedModel, tokens: list[int]) -> None:
@@ -176,6 +201,12 @@ def _warn_of_frozen_rows(config: PeftConfig, unlearned: Sequence[tuple[int, str]
 def _merge(peft: PeftModel, settings: MergeSettings) -> None:
     names, weights = [_alias(name) for name in settings.weights], list(settings.weights.values())
     torch.manual_seed(0)  # DARE drops values at random, and a merge must be the same in every command
+    for name, key in product(settings.weights, ("trainable_token_indices", "modules_to_save")):
+        if getattr(peft.peft_config[_alias(name)], key, None):
+            raise SapwoodError(
+                f"The adapter '{name}' also holds trained embeddings or whole modules ({key}), which a merge would "
+                "drop. Export it, and put the other adapters on the result."
+            )
     kinds = {peft.peft_config[name].peft_type for name in names}
     if kinds == {PeftType.LORA}:
         peft.add_weighted_adapter(names, weights, ACTIVE, combination_type=settings.method, density=settings.density)

@@ -50,6 +50,13 @@ def quantization_config(settings: Quantization, placement: Placement) -> Any:
     return TorchAoConfig(kinds[settings.type]())
 
 
+def exact_placement(settings: Quantization | None) -> Placement:
+    """Where to hold a model for a close comparison: on the CPU in fp32, unless its quantisation cannot run there."""
+    if settings and settings.type in CAPABILITIES:
+        return Placement(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16)
+    return Placement(torch.device("cpu"), torch.float32)
+
+
 def keep_differentiable(model: PreTrainedModel) -> None:
     """On some CPUs, bitsandbytes repacks a 4-bit layer for inference at its first use, and it then has no backward."""
     for module in model.modules():

@@ -1,7 +1,5 @@
 """Picks the device and the compute type."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -27,19 +25,6 @@ def place(settings: ModelSettings) -> Placement:
     device = torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16(device))
     return Placement(device, torch.bfloat16 if bf16 else torch.float32, settings.device == "spread")
-
-
-@contextmanager
-def memory_errors_explained() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise SapwoodError(
-            "The device ran out of memory. Lower train.micro_batch_tokens or rollout.cache_tokens, or set "
-            "train.activation_checkpointing=true; none of them changes what is learned."
-        ) from error
 
 
 def has_bf16(device: torch.device) -> bool:

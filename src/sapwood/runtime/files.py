@@ -1,5 +1,6 @@
 """Where caches live, how their keys are made, and writes that are whole or absent."""
 
+import hashlib
 import os
 import shutil
 import uuid
@@ -34,6 +35,11 @@ def digest(*parts: Any) -> str:
         state.update(view.nbytes.to_bytes(8, "little"))  # keeps ("ab", "c") apart from ("a", "bc")
         state.update(view)
     return state.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
+from sapwood.config.load import deep_merge
 from sapwood.config.model import ModelSettings
 from sapwood.errors import SapwoodError
 from sapwood.runtime.fetch import fetch
@@ -61,7 +62,7 @@ def resolve(model: Model) -> Origin:
     if place.adapter is None:
         return Origin(settings.name, settings, place, None, place.commit)
     given = settings.model_dump(exclude={"name", "revision"}, exclude_defaults=True)
-    of_base = fetch("base", settings.name, lambda: ModelSettings(**_recorded_base(place) | given))
+    of_base = fetch("base", settings.name, lambda: ModelSettings(**_laid_over(_recorded_base(place), given)))
     try:
         base = locate(of_base.name, of_base.revision)
     except SapwoodError as error:
@@ -72,6 +73,11 @@ def resolve(model: Model) -> Origin:
     if base.adapter:
         raise SapwoodError(f"The base of the adapter {settings.name} is an adapter too. Export that one first.")
     return Origin(settings.name, of_base, base, place.adapter, place.commit)
+
+
+def _laid_over(recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    overrides = deep_merge(recorded.get("config_overrides", {}), given.get("config_overrides", {}))
+    return recorded | given | {"config_overrides": overrides}
 
 
 def _recorded_base(place: Place) -> dict[str, Any]:

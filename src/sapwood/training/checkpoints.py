@@ -1,6 +1,5 @@
 """Checkpoints: atomic, checksummed, and made of safetensors and JSON, so that loading one runs no code."""
 
-import hashlib
 import json
 import logging
 import shutil
@@ -9,12 +8,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from sapwood.errors import SapwoodError, first_line
-from sapwood.runtime.files import atomic
+from sapwood.runtime.files import atomic, file_digest
 from sapwood.training.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
@@ -42,7 +40,7 @@ def save(root: Path, state: State, optimizers: Mapping[str, Optimizer], keep: in
             except SafetensorError as error:
                 raise OSError(first_line(error)) from error
         (draft / "state.json").write_text(json.dumps(asdict(state)))
-        checksums = {path.name: _checksum(path) for path in draft.iterdir()}
+        checksums = {path.name: file_digest(path) for path in draft.iterdir()}
         (draft / "checksums.json").write_text(json.dumps(checksums))
     for old in _folders(root)[:-keep]:
         shutil.rmtree(old)
@@ -77,14 +75,9 @@ def _folders(root: Path) -> list[Path]:
     return sorted(root.glob("step-" + "[0-9]" * 8))
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
 def _is_whole(folder: Path) -> bool:
     try:
         checksums = json.loads((folder / "checksums.json").read_bytes())
-        return "state.json" in checksums and all(_checksum(folder / name) == checksums[name] for name in checksums)
+        return "state.json" in checksums and all(file_digest(folder / name) == checksums[name] for name in checksums)
     except (OSError, ValueError, TypeError):
         return False

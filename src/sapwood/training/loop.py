@@ -13,11 +13,10 @@ import torch
 
 from sapwood.config.root import Config
 from sapwood.engine.check import is_sound
-from sapwood.errors import SapwoodError
+from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.inference.held_out import ReplyMetrics
 from sapwood.methods.base import Method, Term, Work
 from sapwood.models.identity import architecture
-from sapwood.runtime.device import memory_errors_explained
 from sapwood.runtime.seeds import derive
 from sapwood.training import checkpoints
 from sapwood.training.batches import Batches
@@ -171,14 +170,19 @@ class Loop:
         checkpoints.save(self.folder.checkpoints, state, self.optimizers, self.config.train.keep_checkpoints)
 
     def architectures(self) -> dict[str, dict[str, Any]]:
-        return {name: architecture(trainee.scorer.runner.model) for name, trainee in self.method.trainees.items()}
+        # A checkpoint holds an adapter alone, so the weights under it must stay as they were too.
+        return {
+            name: architecture(each.scorer.runner.model)
+            | {"the base's weights": each.adapter and each.adapter.base_key}
+            for name, each in self.method.trainees.items()
+        }
 
     def restore(self, state: checkpoints.State) -> None:
         for name, now in self.architectures().items():
             # Another version of transformers may know more keys, or fewer.
             if changed := [key for key, value in state.architectures[name].items() if now.get(key, value) != value]:
                 raise SapwoodError(
-                    f"The model's config has changed since the run in {self.folder.path} started, in "
+                    f"The model has changed since the run in {self.folder.path} started, in "
                     f"{', '.join(changed)}. Restore the model's files, or set another output."
                 )
         checkpoints.restore(self.folder.checkpoints, state.step, self.optimizers)

@@ -12,12 +12,12 @@ from sapwood.config.root import Config
 from sapwood.config.train import TrainSettings
 from sapwood.data.prepare import Prepared, prepare
 from sapwood.data.records import Example
-from sapwood.errors import SapwoodError
+from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.inference.held_out import ReplyMetrics
 from sapwood.methods import BUILDERS
 from sapwood.methods.base import Context
 from sapwood.models.save import save_model
-from sapwood.runtime.device import memory_errors_explained, place
+from sapwood.runtime.device import place
 from sapwood.runtime.heap import reusing_memory
 from sapwood.training import checkpoints, settings
 from sapwood.training.batches import Batches

@@ -31,8 +31,6 @@ MAY_CHANGE = {
     *("eval", "model.attention", "reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
 }
 LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic"}
-# An adapter's default rate over the full model's. It is 10 but for those that learn only vectors.
-RATE_FACTORS = {"ia3": 100, "vera": 500}
 # At these values a key asks for its default, which on a resume is the saved value.
 OPEN_VALUES = {
     ("model", "precision"): "auto",
@@ -89,8 +87,7 @@ def complete(config: Config, output: Path, placement: Placement, data: Prepared)
     rate, options = config.train.learning_rate, config.data.template_options
     if rate is None:
         adapter = adapter_type(resolve(config.model), config.adapter)
-        factor = RATE_FACTORS.get(adapter, 10) if adapter else 1
-        rate = float(f"{config.method.default_learning_rate(width) * factor:.2g}")
+        rate = float(f"{config.method.default_learning_rate(width, adapter):.2g}")
     if data.renderer.today:
         options = {**options, "today": data.renderer.today.isoformat()}
     filled = {

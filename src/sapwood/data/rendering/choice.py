@@ -2,13 +2,15 @@
 
 import datetime
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
-from sapwood.data.rendering.template import literal, variables
+from sapwood.data.rendering import probes
+from sapwood.data.rendering.reasoning import find_block
+from sapwood.data.rendering.template import Template, literal, variables
 from sapwood.data.rendering.vocabulary import Vocabulary
 from sapwood.errors import SapwoodError, suggest
 from sapwood.runtime import hub
@@ -104,3 +106,14 @@ def pin_date(options: Mapping[str, Any], source: str) -> tuple[dict[str, Any], d
         return plain, datetime.date.fromisoformat(str(today))
     except ValueError as error:
         raise SapwoodError(f"data.template_options.today={today} is not a date. Write it as 2026-01-31.") from error
+
+
+def mark_turn_tokens(tokenizer: PreTrainedTokenizerBase, new: Sequence[str], template: str | None) -> None:
+    """Marks as special those of the user's new tokens that the template parts turns with. The rest are markup."""
+    source, _ = choose_source(template, tokenizer, Vocabulary.of(tokenizer, ()))
+    text = Template(tokenizer, source).attempt([probes.ASKS, probes.ANSWERS]) + (
+        "<|im_end|>" if template == "chatml" else ""
+    )
+    block = find_block(source)
+    marked = [token for token in new if token in text and token not in (block.open, block.close)]
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in marked], special_tokens=True)

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from sapwood.data.records import Kind, Record, RowError, Tokens
 from sapwood.data.rendering.branches import Ids, Run, merge_turns, text_runs, token_runs
 from sapwood.data.rendering.chats import ChatLayout, Path
-from sapwood.data.rendering.choice import choose_source, pin_date
+from sapwood.data.rendering.choice import choose_source, mark_turn_tokens, pin_date
 from sapwood.data.rendering.controls import Escaper, any_of
 from sapwood.data.rendering.dialect import find_dialect
 from sapwood.data.rendering.encoder import Encoder, Piece, reset
@@ -121,6 +121,8 @@ class Renderer:
         whole_chats: bool = False,
     ) -> "Renderer":
         config, tokenizer = hub.load_config(model), hub.load_tokenizer(model)
+        if not isinstance(model, str) and model.special_tokens:
+            mark_turn_tokens(tokenizer, model.special_tokens, template)
         return cls(
             tokenizer,
             template=template,
@@ -134,9 +136,12 @@ class Renderer:
 
     def tokenizer_to_save(self, warnings: Iterable[str]) -> PreTrainedTokenizerBase:
         """The tokenizer for a model whose rows gave these warnings. Its template gains fallbacks only if they did."""
-        tokenizer = copy.copy(self.tokenizer)
+        tokenizer, warnings = copy.copy(self.tokenizer), set(warnings)
         if self._fallback_warnings.isdisjoint(warnings):
             tokenizer.chat_template = self._bare_template
+        # Every chat in the default template gives a warning. With none, the model has never seen that template.
+        if not self.has_chat_template and warnings.isdisjoint(self._chat_warnings):
+            tokenizer.chat_template = None
         return tokenizer
 
     @cached_property

@@ -1,0 +1,72 @@
+"""An adapter is loaded with what it was trained with, or the difference is named."""
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from sapwood import SapwoodError
+from sapwood.config.adapter import AdapterSettings
+from sapwood.config.model import ModelSettings
+from sapwood.data.rendering import Renderer
+from sapwood.models.load import load_language_model
+from tests.models.test_adapters import CPU, logits
+from tests.tiny import CHATML, VOCABULARY, save_model
+
+SFT = {"method": "sft", "adapter": "lora", "train": {"steps": 2}}
+
+
+def test_a_base_that_has_changed_is_refused_on_loading_and_on_resuming(train, tmp_path):
+    layer = {"model": save_model(tmp_path / "base")}
+    run = train(SFT, layer)
+    save_model(tmp_path / "base", seed=1)
+    with pytest.raises(SapwoodError, match="have changed since the adapter"):
+        load_language_model(str(run.output), CPU)
+    with pytest.raises(SapwoodError, match="the base's weights"):
+        train(SFT, layer, {"train": {"steps": 3}})
+
+
+def test_recorded_overrides_survive_further_ones(train):
+    run = train(SFT, {"model": {"config_overrides": {"rope_parameters": {"rope_theta": 50.0}}}})
+    longer = ModelSettings(name=run.output, config_overrides={"max_position_embeddings": 2048})
+    torch.testing.assert_close(
+        logits(load_language_model(longer, CPU)), logits(load_language_model(str(run.output), CPU))
+    )
+
+
+def test_an_adapter_put_on_a_base_by_name_says_what_differs(train, tiny_model, caplog):
+    run = train(SFT, {"data": {"template": "plain"}, "model": {"config_overrides": {"hidden_act": "relu"}}})
+    load_language_model(tiny_model, CPU, AdapterSettings(load={"a": run.output}))
+    assert "other model.config_overrides" in caplog.text and "another chat template" in caplog.text
+
+
+def test_new_tokens_need_their_tokenizer_and_are_not_dropped_by_a_merge(train, tiny_model):
+    run = train(SFT, {"model": {"special_tokens": ["<new>"]}})
+    with pytest.raises(SapwoodError, match=r"model\.tokenizer="):
+        load_language_model(tiny_model, CPU, AdapterSettings(load={"a": run.output}))
+    model = ModelSettings(name=tiny_model, tokenizer=run.output)
+    by_name = load_language_model(model, CPU, AdapterSettings(load={"a": run.output}))
+    torch.testing.assert_close(logits(by_name), logits(load_language_model(str(run.output), CPU)))
+    with pytest.raises(SapwoodError, match="a merge would drop"):
+        load_language_model(model, CPU, AdapterSettings(load={"a": run.output}, merge={"weights": {"a": 1}}))
+
+
+def test_an_adapter_that_rewrites_its_base_must_be_alone(train, tiny_model):
+    run = train(SFT, {"adapter": {"r": 4, "options": {"init_lora_weights": "pissa"}}})
+    with pytest.raises(SapwoodError, match="rewrites its base"):
+        load_language_model(tiny_model, CPU, AdapterSettings(load={"a": run.output, "b": run.output}, active="a"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "has_template"), [([{"text": "A red cat"}], False), ([{"question": "Hi", "answer": "Ho"}], True)]
+)
+def test_the_default_template_is_saved_only_if_it_was_trained(rows, has_template, train, tmp_path):
+    run = train(SFT, {"model": save_model(tmp_path / "base", template=None), "data": rows})
+    assert bool(AutoTokenizer.from_pretrained(run.output / "model").chat_template) == has_template
+
+
+def test_a_new_token_that_ends_the_templates_turns_is_the_end_token(tiny_model, tmp_path):
+    (tmp_path / "own.jinja").write_text(CHATML.replace("<|im_end|>", "<done>"))
+    model = ModelSettings(name=tiny_model, special_tokens=["<done>", "<markup>"])
+    renderer = Renderer.load(model, template=str(tmp_path / "own.jinja"))
+    assert renderer.end_ids == (VOCABULARY,)
+    assert renderer.tokenizer.decode([VOCABULARY, VOCABULARY + 1], skip_special_tokens=True) == "<markup>"
