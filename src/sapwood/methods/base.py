@@ -93,6 +93,10 @@ class Context:
     def scorer(self, model: PreTrainedModel) -> Scorer:
         return make_scorer(model, self.config)
 
+    def has_dropout(self, trainee: Trainee) -> bool:
+        """Whether a training pass of `trainee` differs from one in evaluation mode."""
+        return self.config.model.dropout or bool(trainee.adapter and trainee.adapter.has_dropout)
+
     def check_reference(self, key: str) -> None:
         if self.saved_reference not in (None, key):
             raise SapwoodError(

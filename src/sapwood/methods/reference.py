@@ -46,8 +46,7 @@ def policy_and_reference(
     """
     if name is None:
         policy, config = context.trainee(), context.config
-        noisy = config.model.dropout or (policy.adapter and policy.adapter.has_dropout)
-        at_start = reuse_first_passes and not (context.start or noisy or config.train.cache_only)
+        at_start = reuse_first_passes and not (context.start or context.has_dropout(policy) or config.train.cache_only)
         return policy, _score(context, policy.scorer, policy.adapter, needs, at_start)
     context.check_vocabulary(name, "method.reference")
     other = load(context.config.model.for_other(name), context.placement)

@@ -50,8 +50,7 @@ class PolicyGradient(Method):
         self.critic = Critic(context, settings) if isinstance(settings, PPOSettings) else None
         self.anchor = Anchor(context, settings, self.policy) if settings.kl_coefficient or settings.kl_every else None
         self.reference_key = self.anchor.key if self.anchor else None
-        noisy = config.model.dropout or bool(self.policy.adapter and self.policy.adapter.has_dropout)
-        self.watch = Watch(context.steps, online=online, dropout=noisy)
+        self.watch = Watch(context.steps, online=online, dropout=context.has_dropout(self.policy))
 
     def _load_rewards(self, context: Context) -> Rewards:
         def load_model(name: str) -> Any:
