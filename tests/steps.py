@@ -4,10 +4,10 @@ import json
 
 from sapwood.config.load import merge
 from sapwood.config.root import Config
+from sapwood.data.setup import prepare_data
 from sapwood.methods import BUILDERS
 from sapwood.methods.base import Context
 from sapwood.runtime.device import place
-from sapwood.training.run import prepare_data
 from sapwood.training.tally import Tally
 
 

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from sapwood import SapwoodError
 from sapwood.config.root import Config
+from sapwood.data.setup import prepare_data
 from sapwood.methods import preference
 from sapwood.training.batches import Batches
-from sapwood.training.run import prepare_data
 from tests import plain, steps
 from tests.engine.families import PACKED, PLAIN
 from tests.tiny import CHATML, make_model, make_tokenizer, save_model

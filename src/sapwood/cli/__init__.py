@@ -59,9 +59,9 @@ def inspect(settings: Settings = None, as_json: AsJson = False) -> None:
     config = _config(settings)
     from rich.console import Console
 
+    from sapwood.data.setup import prepare_data
     from sapwood.report import inspection
     from sapwood.report.terminal import terminal
-    from sapwood.training.run import prepare_data
 
     with terminal():
         data = prepare_data(config, allow_empty=True)

@@ -10,8 +10,10 @@ from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, Reading, Source
 from sapwood.config.evaluation import EvalSettings
 from sapwood.config.inference import GenerateConfig
+from sapwood.config.log import LogSettings
 from sapwood.config.methods import METHODS
 from sapwood.config.model import ModelSettings, Quantization
+from sapwood.config.parallel import ParallelSettings
 from sapwood.config.rewards import RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
@@ -40,6 +42,8 @@ SECTIONS = {
     "`rollout`": RolloutSettings.model_fields,
     "`reward`": RewardSettings.model_fields,
     "`eval`": EvalSettings.model_fields,
+    "`parallel`": ParallelSettings.model_fields,
+    "`log`": LogSettings.model_fields,
     "Top level, for `sapwood generate`": {
         key: field for key, field in GenerateConfig.model_fields.items() if key not in Config.model_fields
     },
@@ -72,7 +76,7 @@ def _cells(key: str, field: FieldInfo) -> str:
     literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
     choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
     meaning = f"{field.description} One of {', '.join(choices)}." if choices else field.description
-    return f"`{key}` | {default.replace(chr(34), '')} | {meaning}"
+    return f"`{field.alias or key}` | {default.replace(chr(34), '')} | {meaning}"
 
 
 if __name__ == "__main__":

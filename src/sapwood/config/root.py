@@ -9,8 +9,10 @@ from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, Source
 from sapwood.config.evaluation import EvalSettings
 from sapwood.config.explain import explain
+from sapwood.config.log import LogSettings
 from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, PairwiseOPMDSettings
 from sapwood.config.model import Location, ModelSettings, Quantization
+from sapwood.config.parallel import ParallelSettings
 from sapwood.config.rewards import RewardList, RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.section import Section
@@ -32,6 +34,8 @@ class Config(Section):
     reward: RewardList = ()
     """What scores a sampled reply: one reward, or a list of them to sum with their weights."""
     eval: EvalSettings = EvalSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    log: LogSettings = LogSettings()
     output: Location | None = None
     """The run's folder. By default it is under `runs/`, named after the method, the model and the data."""
     format_version: int = FORMAT_VERSION
@@ -66,7 +70,8 @@ class Config(Section):
 
     def record(self) -> dict[str, Any]:
         """Every setting that the method reads, as config.yaml holds it."""
-        settings = self.model_dump(mode="json", exclude=None if self.kind == "prompts" else {"rollout", "reward"})
+        unread = None if self.kind == "prompts" else {"rollout", "reward"}
+        settings = self.model_dump(mode="json", exclude=unread, by_alias=True)
         if self.kind != "prompts" and self.judges_replies:
             settings |= self.model_dump(mode="json", include={"rollout": set(self.rollout.GREEDY_KEYS), "reward": True})
         for key in ("train", "eval"):
@@ -82,7 +87,7 @@ class Config(Section):
         sections |= {"data.train": Source, "data.eval": Source, "reward": RewardSettings}
         sections |= {"adapter": AdapterSettings, "adapter.merge": MergeSettings, "model.quantization": Quantization}
         for name, section in (sections | {"method": METHODS.get(method, MethodSettings)}).items():
-            yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))
+            yield from (f"{name}.{field.alias or key}" for key, field in getattr(section, "model_fields", {}).items())
 
     @field_validator("method", mode="before")
     @classmethod

@@ -10,8 +10,9 @@ from typing import Any
 
 from sapwood.config.root import Config
 from sapwood.config.train import TrainSettings
-from sapwood.data.prepare import Prepared, prepare
+from sapwood.data.prepare import Prepared
 from sapwood.data.records import Example
+from sapwood.data.setup import prepare_data
 from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.inference.held_out import ReplyMetrics
 from sapwood.methods import BUILDERS
@@ -38,18 +39,6 @@ class Run:
     """The run's folder. The trained model is in `output / "model"`."""
     metrics: list[dict[str, Any]]
     """The lines of metrics.jsonl."""
-
-
-def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
-    return prepare(
-        config.data,
-        config.model,
-        config.kind,
-        config.train.seed,
-        reserve=config.rollout.max_new_tokens,
-        allow_empty=allow_empty,
-        whole_chats=config.method is not None and config.method.is_classifier,
-    )
 
 
 @memory_errors_explained()

@@ -6,12 +6,12 @@ from itertools import islice
 from typing import Any
 
 from sapwood.config.root import Config
+from sapwood.data.setup import prepare_data
 from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
 from sapwood.models.load import load_language_model
 from sapwood.runtime.device import place
 from sapwood.training.events import Listener
-from sapwood.training.run import prepare_data
 
 ROWS_AT_ONCE = 32
 

@@ -29,6 +29,7 @@ MAY_CHANGE = {
     *(f"data.{key}" for key in DataSettings.SPEED_KEYS),
     *(f"rollout.{key}" for key in RolloutSettings.SPEED_KEYS),
     *("eval", "model.attention", "reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
+    *("parallel", "log"),
 }
 LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic"}
 # At these values a key asks for its default, which on a resume is the saved value.

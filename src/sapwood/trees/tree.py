@@ -8,6 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
+@dataclass(frozen=True)
+class Image:
+    """An image in a branch. Its pixels are read only when its features are needed."""
+
+    start: int  # its tokens are those from `start` up to `stop`, delimiters included
+    stop: int
+    key: str  # over its content and over all that decides its pixels
+    source: str | bytes  # a file's path, or a file's content
+    size: tuple[int, int]  # the width and height that it is resized to
+
+
 @dataclass(frozen=True, eq=False)
 class Branch:
     """One root-to-leaf path. A trained token is predicted from those before it, so the first never is."""
@@ -15,6 +26,9 @@ class Branch:
     ids: NDArray[np.int32]  # [length]
     trained: NDArray[np.bool_]  # [length]
     weights: NDArray[np.float32] | None = None  # [trained tokens]; None stands for all ones
+    images: tuple[Image, ...] = ()  # in order
+    roles: NDArray[np.uint8] | None = None  # [length], each token's `Role`, in a row for `latent_sft`
+    latents: NDArray[np.float32] | None = None  # [slots, width], the inputs that a sampled reply's slots had
 
     def __post_init__(self) -> None:
         if self.ids.ndim != 1 or not len(self.ids) or self.ids.shape != self.trained.shape:
