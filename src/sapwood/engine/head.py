@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from sapwood.trees.pack import Indices
 
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}  # the default chunk holds this many logits
+BANNED_LOGIT = -1e4  # its probability is exactly 0, and unlike with minus infinity, p * log p is too
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     weights: Callable[[], AbstractContextManager[None]] = nullcontext  # as in `Runner`
+    banned: tuple[int, ...] = ()  # the ids of tokens that get no probability
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head":
@@ -39,7 +41,11 @@ class Head:
             logits = self.projection(states).to(states.device, torch.float32)
         if self.scale != 1.0:
             logits = logits * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        for token in self.banned:
+            logits[..., token] = BANNED_LOGIT
+        return logits
 
     def log_softmax(self, states: Tensor, temperature: float) -> Tensor:
         logits = self(states)
