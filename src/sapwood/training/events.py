@@ -1,9 +1,32 @@
 """What a run tells whoever is listening."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from sapwood.config.root import Config
+    from sapwood.data.prepare import Prepared
 
 Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run is about to do."""
+
+    config: "Config"  # complete, with every default filled in
+    folder: Path
+    data: "Prepared"
+    steps: int
+    step: int  # the last one that has ended: 0 unless the run resumes or is a fork
+    parameters: int  # those that are trained
+    has_adapter: bool
+    memory: int  # bytes in each process for weights, gradients and optimiser state
+    device: str  # "cpu" or "cuda"
+    packed: bool  # whether the model takes the fast path
+    processes: int = 1
 
 
 class Listener:
@@ -15,8 +38,17 @@ class Listener:
     def progress(self, task: str, done: int, total: int) -> None:
         """Comes when a task starts, and after each part of it."""
 
+    def began(self, plan: Plan) -> None:
+        """The checks have passed and the folder exists. The first step comes next."""
+
     def measured(self, metrics: Mapping[str, Any]) -> None:
         """A line of metrics.jsonl."""
+
+    def previewed(self, step: int, replies: Sequence[Mapping[str, str]]) -> None:
+        """The model's replies to a few prompts, before the first step or after the last."""
+
+    def saved(self, step: int) -> None:
+        """A checkpoint is written."""
 
     def finished(self, folder: str, metrics: Sequence[Mapping[str, Any]]) -> None:
         """The model is saved. `metrics` holds every line."""
