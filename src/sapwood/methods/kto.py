@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from sapwood import functional
@@ -11,7 +10,7 @@ from sapwood.data.records import Example
 from sapwood.engine.scorer import Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Work
 from sapwood.methods.reference import policy_and_reference
-from sapwood.trees.tree import Branch, Tree
+from sapwood.trees.tree import Tree
 
 
 class KTO(Method):
@@ -63,10 +62,4 @@ class KTO(Method):
 
 def _graft(stock: Tree, scion: Tree, max_length: int) -> Tree:
     """The prompt of `stock` with the replies of `scion`."""
-    prompt = stock.branches[0].ids[: stock.branches[0].prompt_length]
-    branches = []
-    for branch in scion.branches:
-        ids = np.concatenate([prompt, branch.ids[branch.prompt_length :]])
-        trained = np.concatenate([np.zeros(len(prompt), dtype=bool), branch.trained[branch.prompt_length :]])
-        branches.append(Branch(ids[:max_length], trained[:max_length]))
-    return Tree(tuple(branches))
+    return Tree(tuple(branch.after(stock.branches[0]).prefix(max_length) for branch in scion.branches))

@@ -10,7 +10,7 @@ from sapwood.trees.tree import Tree, common_prefix, sort_key
 def group_packed(trees: Sequence[Tree], budget: int) -> list[list[int]]:
     """Groups of indices into `trees`, each within `budget` tokens once its common prefixes are merged."""
     order = sorted(range(len(trees)), key=lambda index: sort_key(trees[index].branches[0]))
-    firsts = [trees[index].branches[0].ids for index in order]
+    firsts = [trees[index].branches[0].symbols for index in order]
     shared = [0, *(common_prefix(a, b) for a, b in pairwise(firsts))]
 
     def fill(limit: int) -> list[list[int]]:

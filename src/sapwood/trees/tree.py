@@ -1,10 +1,11 @@
 """An example as a tree of tokens, written down as its root-to-leaf paths."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 
@@ -29,6 +30,7 @@ class Branch:
     images: tuple[Image, ...] = ()  # in order
     roles: NDArray[np.uint8] | None = None  # [length], each token's `Role`, in a row for `latent_sft`
     latents: NDArray[np.float32] | None = None  # [slots, width], the inputs that a sampled reply's slots had
+    slots: NDArray[np.int64] | None = None  # [slots], the positions of `latents`, in order
 
     def __post_init__(self) -> None:
         if self.ids.ndim != 1 or not len(self.ids) or self.ids.shape != self.trained.shape:
@@ -37,6 +39,10 @@ class Branch:
             raise ValueError("nothing predicts a branch's first token, so it cannot be trained")
         if self.weights is not None and len(self.weights) != self.trained_count:
             raise ValueError(f"{len(self.weights)} weights for {self.trained_count} trained tokens")
+        if self.images and self.images[-1].stop > len(self):
+            raise ValueError(f"a branch of {len(self)} tokens has an image that ends at {self.images[-1].stop}")
+        if self.latents is not None and (self.slots is None or len(self.slots) != len(self.latents)):
+            raise ValueError("a branch needs one position in `slots` for each of its latents")
 
     @classmethod
     def of(cls, ids: ArrayLike, trained: ArrayLike, weights: ArrayLike | None = None) -> "Branch":
@@ -47,11 +53,11 @@ class Branch:
         )
 
     @classmethod
-    def reply(cls, prompt: ArrayLike, reply: ArrayLike) -> "Branch":
-        """`prompt` as context, then `reply` with every token trained."""
+    def reply(cls, prompt: ArrayLike, reply: ArrayLike, images: tuple[Image, ...] = ()) -> "Branch":
+        """`prompt` as context, with its `images`, then `reply` with every token trained."""
         prompt, reply = np.asarray(prompt, dtype=np.int32), np.asarray(reply, dtype=np.int32)
         ids = np.concatenate([prompt, reply])
-        return cls(ids, np.arange(len(ids)) >= len(prompt))
+        return cls(ids, np.arange(len(ids)) >= len(prompt), images=images)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -64,6 +70,46 @@ class Branch:
     def prompt_length(self) -> int:
         """The number of tokens before the first trained one."""
         return int(self.trained.argmax()) if self.trained.any() else len(self)
+
+    @cached_property
+    def symbols(self) -> NDArray[np.int64]:
+        """The ids, but a hash of the content where an image starts or a latent lies. Only equal prefixes merge."""
+        symbols = self.ids.astype(np.int64)
+        for position, content in self._beyond_ids():
+            symbols[position] = -1 - (xxhash.xxh3_64_intdigest(content, int(self.ids[position])) >> 1)
+        return symbols
+
+    def content(self) -> list[bytes]:
+        """All that decides the branch's scores, for a cache's key."""
+        beyond = [position.to_bytes(8, "little") + content for position, content in self._beyond_ids()]
+        return [self.ids.tobytes(), self.trained.tobytes(), *beyond]
+
+    def _beyond_ids(self) -> Iterator[tuple[int, bytes]]:
+        yield from ((int(image.start), image.key.encode()) for image in self.images)
+        if self.latents is not None and self.slots is not None:
+            yield from zip(self.slots.tolist(), (latent.tobytes() for latent in self.latents), strict=True)
+
+    def prefix(self, length: int) -> "Branch":
+        """The first `length` tokens, or those before the image that they would cut."""
+        end = next((image.start for image in self.images if image.start < length < image.stop), length)
+        kept = 0 if self.slots is None else int(np.searchsorted(self.slots, end))
+        return Branch(
+            self.ids[:end],
+            self.trained[:end],
+            None if self.weights is None else self.weights[: np.count_nonzero(self.trained[:end])],
+            tuple(image for image in self.images if image.stop <= end),
+            None if self.roles is None else self.roles[:end],
+            None if self.latents is None else self.latents[:kept],
+            None if self.slots is None else self.slots[:kept],
+        )
+
+    def after(self, other: "Branch") -> "Branch":
+        """This branch from its first trained token on, after the prompt of `other`. Each part keeps its images."""
+        prompt, start = other.prefix(other.prompt_length), self.prompt_length
+        shift = len(prompt) - start
+        moved = [replace(i, start=i.start + shift, stop=i.stop + shift) for i in self.images if i.start >= start]
+        ids = np.concatenate([prompt.ids, self.ids[start:]])
+        return Branch(ids, np.concatenate([prompt.trained, self.trained[start:]]), images=(*prompt.images, *moved))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +132,7 @@ class Tree:
         return sum(branch.trained_count for branch in self.branches)
 
 
-def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+def common_prefix(a: NDArray[np.integer], b: NDArray[np.integer]) -> int:
     length = min(len(a), len(b))
     differs = np.flatnonzero(a[:length] != b[:length])
     return int(differs[0]) if len(differs) else length
@@ -94,15 +140,15 @@ def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
 
 def sort_key(branch: Branch) -> bytes:
     """Orders branches as a depth-first walk meets them: a branch shares most with its neighbours."""
-    return branch.ids.astype(">i4").tobytes()
+    return branch.symbols.astype(">i8").tobytes()
 
 
 def depth_first(branches: Sequence[Branch]) -> Iterator[tuple[int, int]]:
     """Yields each branch's index in depth-first order, and how many tokens it shares with the one before."""
-    previous = np.empty(0, dtype=np.int32)
+    previous = np.empty(0, dtype=np.int64)
     for index in sorted(range(len(branches)), key=lambda i: sort_key(branches[i])):
-        yield index, common_prefix(previous, branches[index].ids)
-        previous = branches[index].ids
+        yield index, common_prefix(previous, branches[index].symbols)
+        previous = branches[index].symbols
 
 
 def distinct_tokens(branches: Iterable[Branch]) -> int:
