@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from sapwood.config.latent import LatentSettings
 from sapwood.config.model import Location
 from sapwood.config.section import Section
 
@@ -35,6 +36,11 @@ class MethodSettings(Section):
 class SFTSettings(MethodSettings):
     kind = "supervised"
     learning_rate = 2e-5
+
+
+class LatentSFTSettings(LatentSettings, MethodSettings):
+    kind = "supervised"
+    learning_rate = 1e-5
 
 
 class PreferenceSettings(MethodSettings):
@@ -168,6 +174,31 @@ class GRPOSettings(ClippedSettings, GroupSettings):
     """The standard deviation that divides a group's advantages. Dr. GRPO takes `none`."""
 
 
+class VLPOSettings(GRPOSettings):
+    learning_rate = 7e-6  # which gives the paper's 1e-6 at its hidden size of 3584
+
+    updates: PositiveInt = 2
+    """Optimiser steps on each batch of replies. The latents' own term has a gradient from the second on."""
+    kl_coefficient: NonNegativeFloat = 0.01
+    """The weight of the KL to the starting policy."""
+    clip_high: NonNegativeFloat = 0.3
+    """How far above 1 the ratio may rise."""
+    dual_clip: Annotated[float, Field(gt=1)] = 3.0
+    """The most that the ratio counts for where the advantage is negative."""
+    sigma: PositiveFloat = 10.0
+    """σ. A latent's log-probability is that of a Gaussian of this width around the state that gives it."""
+    max_accuracy: Annotated[float, Field(gt=0, le=1)] | None = 0.6
+    """Keep the groups whose share of correct replies is above 0 and at most this; null keeps all."""
+    length_penalty: NonNegativeFloat = 0.001
+    """The cost of each token beyond the shortest correct reply that the prompt had in earlier steps."""
+
+    @model_validator(mode="after")
+    def _has_latent_kl(self) -> Self:
+        if self.kl_kind == "full":
+            raise ValueError("the exact KL is over the vocabulary, which holds no latent. Remove kl_kind")
+        return self
+
+
 class PairwiseOPMDSettings(GroupSettings):
     tau: PositiveFloat = 1.0
     """τ, which scales the loss and softens `logavgexp`. Only `kl_coefficient` holds the policy back."""
@@ -211,4 +242,6 @@ METHODS: dict[str, type[MethodSettings]] = {
     "remax": ClippedSettings,
     "opmd": OPMDSettings,
     "pairwise_opmd": PairwiseOPMDSettings,
+    "latent_sft": LatentSFTSettings,
+    "vlpo": VLPOSettings,
 }

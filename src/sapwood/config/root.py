@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, ValidationError, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 
 from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, Source
 from sapwood.config.evaluation import EvalSettings
 from sapwood.config.explain import explain
+from sapwood.config.latent import LatentSettings
 from sapwood.config.log import LogSettings
 from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, PairwiseOPMDSettings
 from sapwood.config.model import Location, ModelSettings, Quantization
@@ -18,6 +19,7 @@ from sapwood.config.rollout import RolloutSettings
 from sapwood.config.section import Section
 from sapwood.config.train import TrainSettings
 from sapwood.errors import SapwoodError, suggest
+from sapwood.trees.roles import MARKUP
 
 FORMAT_VERSION = 1
 
@@ -64,6 +66,11 @@ class Config(Section):
         return self.method.kind if self.method else None
 
     @property
+    def latent(self) -> LatentSettings | None:
+        """The method's settings, if it trains on rows with latent markup."""
+        return self.method if isinstance(self.method, LatentSettings) else None
+
+    @property
     def judges_replies(self) -> bool:
         """Whether replies to the held-out rows are generated and measured."""
         return bool(self.reward or self.eval.metrics)
@@ -100,6 +107,13 @@ class Config(Section):
         if str(name) not in METHODS:
             raise ValueError(f"there is no method '{name}'. {suggest(str(name), METHODS)}")
         return METHODS[name].model_validate(value)
+
+    @field_validator("model")
+    @classmethod
+    def _add_markup(cls, model: ModelSettings, info: ValidationInfo) -> ModelSettings:
+        if not isinstance(info.data.get("method"), LatentSettings):
+            return model
+        return model.model_copy(update={"special_tokens": tuple(dict.fromkeys((*MARKUP, *model.special_tokens)))})
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

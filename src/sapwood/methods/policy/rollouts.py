@@ -1,7 +1,7 @@
 """A step's replies with their rewards, as tensors over the whole step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import torch
@@ -22,6 +22,7 @@ class Scored:
     per_token: Sequence[float] | None = None  # the share of `score` that belongs to each token
     baseline: float = 0.0  # the score of the prompt's greedy reply, for ReMax
     sampled_logp: Sequence[float] | None = None
+    parts: Mapping[str, float | None] = field(default_factory=dict)  # each reward's own score, in the order given
 
 
 @dataclass(frozen=True)

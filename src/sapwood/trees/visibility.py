@@ -1,0 +1,87 @@
+"""Who sees whom in a row with latent visual reasoning, as a function of its tokens' roles."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.trees.roles import Role
+
+Flags = NDArray[np.bool_]
+View = Literal["context", "own_image", "own_slots", "no_question_images", "question_text_and_slots"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The switches, which `config.latent` describes. As they stand here, attention is plainly causal."""
+
+    hide_question_images: bool = False
+    slots_see_context: bool = True
+    hide_auxiliary_images: bool = False
+    hide_slots: bool = False
+    observations_see: View = "context"
+
+
+@dataclass(frozen=True, eq=False)
+class Sight:
+    """A row's mask. The tokens of a run see alike, so it takes a line for each run and not for each token."""
+
+    runs: NDArray[np.int64]  # [length], each token's run
+    allowed: Flags  # [runs, length], before causality
+
+    def of(self, queries: range) -> Flags:
+        """[queries, keys up to the last query]: true where visible. Each token sees itself, and none after it."""
+        rows, keys = np.arange(queries.start, queries.stop)[:, None], np.arange(queries.stop)
+        return self.allowed[self.runs[rows[:, 0]], : queries.stop] & (keys < rows) | (keys == rows)
+
+    @property
+    def causal_length(self) -> int:
+        """The number of leading tokens that see all that comes before them."""
+        length = len(self.runs)
+        first_hidden = np.where(self.allowed.all(1), length, self.allowed.argmin(1))
+        departs = np.flatnonzero(first_hidden[self.runs] < np.arange(length))
+        return int(departs[0]) if len(departs) else length
+
+
+def sight(roles: NDArray[np.uint8], rules: Rules, dropped: Flags | None = None) -> Sight:
+    """The mask that `rules` give, less the `dropped` question patches for the text that follows the latents."""
+    positions = np.arange(len(roles))
+    question, auxiliary, slots = roles == Role.QUESTION_PATCH, roles == Role.AUXILIARY_PATCH, roles == Role.SLOT
+    framed_question = question | (roles == Role.QUESTION_FRAME)
+    # A step runs from one START to the next, and takes in the image before its own.
+    steps = np.cumsum(roles == Role.START) + auxiliary
+    ends = positions[roles == Role.END] if (roles == Role.END).any() else positions[framed_question]
+    bounds = [0, *(np.flatnonzero(np.diff(roles)) + 1).tolist(), len(roles)]
+    lines = []
+    for start, stop in pairwise(bounds):
+        role, step = roles[start], steps == steps[start]
+        seen = np.ones(len(roles), dtype=np.bool_)
+        # Each rule overrides those before it.
+        if rules.hide_question_images and role != Role.QUESTION_PATCH:
+            seen &= ~question
+        if role == Role.SLOT:
+            seen = np.ones_like(seen) if rules.slots_see_context else step & auxiliary
+        if rules.hide_auxiliary_images:
+            seen = np.where(auxiliary, step & (role in (Role.SLOT, Role.AUXILIARY_PATCH)), seen)
+        if rules.hide_slots:
+            seen &= ~slots
+        if role == Role.OBSERVATION and steps[start]:
+            seen = {
+                "context": seen,
+                "own_image": step & auxiliary,
+                "own_slots": step & slots & (not rules.hide_slots),
+                "no_question_images": seen & ~framed_question,
+                "question_text_and_slots": (roles == Role.PROMPT) | slots,
+            }[rules.observations_see]
+        seen[start:stop] = True
+        if dropped is not None and len(ends) and start > ends[-1]:
+            seen &= ~dropped
+        lines.append(seen)
+    return Sight(np.repeat(np.arange(len(lines)), np.diff(bounds)), np.stack(lines))
+
+
+def dropped_patches(roles: NDArray[np.uint8], share: float, seed: int) -> Flags:
+    """The edge mask's columns: each question patch, independently, with probability `share`."""
+    return (roles == Role.QUESTION_PATCH) & (np.random.default_rng(seed).random(len(roles)) < share)
