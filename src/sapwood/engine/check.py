@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from sapwood.engine.runner import Runner
 from sapwood.engine.seam import IMPLEMENTATION, Unsupported
+from sapwood.engine.team import Team
 from sapwood.errors import SapwoodError, first_line
 from sapwood.models.quantize import is_quantized
 from sapwood.trees.tree import Branch
@@ -24,14 +25,14 @@ OTHER_SHAPES = {torch.float32: 1e-3, torch.bfloat16: 8e-2}
 LOUD = 50.0  # the root mean square of logits at which any soft-cap shows
 
 
-def make_runner(model: PreTrainedModel, *, packing: bool = True) -> Runner:
+def make_runner(model: PreTrainedModel, *, packing: bool = True, team: Team = Team()) -> Runner:
     """The fastest way to run `model` that gives the model's own results."""
     probe, original = _probe(model), model.config._attn_implementation
-    runner = Runner(model, packed=False, separate_head=True, own_implementation=original)
+    runner = Runner(model, packed=False, separate_head=True, own_implementation=original, team=team)
     try:
         plain = _trace(runner, probe)
         if model.can_generate():
-            _check_head(runner, probe, plain.states)
+            team.forward(lambda: _check_head(runner, probe, plain.states))
     except Exception as error:
         runner = replace(runner, separate_head=not model.can_generate())
         try:
@@ -44,7 +45,7 @@ def make_runner(model: PreTrainedModel, *, packing: bool = True) -> Runner:
         logger.warning("Using the model's own full logits, which needs more memory: %s.", _reason(error))
     if not plain.states.isfinite().all():
         raise SapwoodError(f"The model {model.name_or_path} gives NaN or infinite outputs. Check its weights.")
-    if plain.leak > SAME_SHAPES[_rounding(model)]:
+    if plain.leak > SAME_SHAPES[_rounding(runner)]:
         raise SapwoodError(
             f"The model {model.name_or_path} lets a token see those after it, so it would read what it is to predict. "
             "Name a causal language model."
@@ -64,13 +65,17 @@ def make_runner(model: PreTrainedModel, *, packing: bool = True) -> Runner:
 @torch.no_grad()
 def is_sound(runner: Runner) -> bool:
     """Whether the model's outputs are finite. Finite weights can still be so large that they are not."""
-    states = runner(_probe(runner.model)).values
-    return bool((runner.head(states) if runner.model.can_generate() else states).isfinite().all())
+
+    def outputs() -> Tensor:
+        states = runner(_probe(runner.model)).values
+        return runner.head(states) if runner.model.can_generate() else states
+
+    return bool(runner.team.forward(outputs).isfinite().all())
 
 
-def _rounding(model: PreTrainedModel) -> torch.dtype:
+def _rounding(runner: Runner) -> torch.dtype:
     """A quantised layer rounds at least as coarsely as bf16, whatever type goes into it."""
-    return torch.bfloat16 if is_quantized(model) else model.dtype
+    return torch.bfloat16 if is_quantized(runner.model) else (runner.team.shards or runner.model).dtype
 
 
 def _reason(error: Exception) -> str:
@@ -131,7 +136,7 @@ def _check_head(runner: Runner, probe: list[Branch], states: Tensor) -> None:
     with _amplified(runner, states):
         own = replace(runner, separate_head=False)(probe)
         error = _errors(runner.head(states), own.values[np.concatenate(own.paths)]).max()
-    if error > SAME_SHAPES[_rounding(runner.model)]:
+    if error > SAME_SHAPES[_rounding(runner)]:
         raise Unsupported(f"its head is unusual, and moves the logits by {error:.2%}")
 
 
@@ -145,6 +150,6 @@ def _try_packs(runner: Runner, probe: list[Branch], expected: Tensor) -> None:
         raise Unsupported("a recurrent, convolutional or linear-attention layer carries one example into the next")
     errors = _errors(packed.states, expected)
     # In bf16 a near tie between two experts can flip, which moves a few tokens a long way.
-    error = errors.max() if _rounding(runner.model) == torch.float32 else errors.quantile(0.75)
-    if not error <= OTHER_SHAPES[_rounding(runner.model)]:
+    error = errors.max() if _rounding(runner) == torch.float32 else errors.quantile(0.75)
+    if not error <= OTHER_SHAPES[_rounding(runner)]:
         raise Unsupported(f"its outputs differ from a plain forward pass by {error:.2%}")

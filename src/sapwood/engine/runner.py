@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from transformers import PreTrainedModel
 
 from sapwood.engine.attention import PackAttention
 from sapwood.engine.head import Head
+from sapwood.engine.pieces import Piece
 from sapwood.engine.seam import IMPLEMENTATION, Attention, Unsupported
+from sapwood.engine.team import Team
 from sapwood.trees.pack import Indices, Pack
 from sapwood.trees.tree import Branch
 
@@ -35,6 +37,7 @@ class Runner:
     separate_head: bool  # when false, the states are the model's own logits
     own_implementation: str  # of attention
     weights: Callable[[], AbstractContextManager[None]] = nullcontext  # a reference swaps its own in meanwhile
+    team: Team = field(default_factory=Team)
 
     @property
     def module(self) -> nn.Module:
@@ -59,10 +62,9 @@ class Runner:
 
     def __call__(self, branches: Sequence[Branch], *, routers: bool = False) -> States:
         options = {"output_router_logits": True} if routers else {}
+        run = self._run_packed if self.packed else self._run_padded
         with self.weights():
-            output, paths = (self._run_packed if self.packed else self._run_padded)(branches, options)
-        router_logits = getattr(output, "router_logits", None) if routers else None
-        return States(self.states_of(output).flatten(0, 1), paths, router_logits)
+            return self.team.forward(lambda: run(branches, options))
 
     def states_of(self, output: Any) -> Tensor:
         return (output.last_hidden_state if self.separate_head else output.logits).to(self.model.device)
@@ -91,15 +93,17 @@ class Runner:
         finally:
             self.model.set_attn_implementation(IMPLEMENTATION)
 
-    def _run_packed(self, branches: Sequence[Branch], options: dict[str, bool]) -> tuple[Any, Sequence[Indices]]:
+    def _run_packed(self, branches: Sequence[Branch], options: dict[str, bool]) -> States:
         pack = Pack.of(branches)
         attention = PackAttention(pack, self.model.device)
-        output = self.run_row(torch.from_numpy(pack.ids).to(self.model.device), attention.depths, attention, **options)
+        piece = Piece(self.team.context, len(pack), pad=int(pack.depths.argmax()))
+        ids = torch.from_numpy(pack.ids[piece.indices]).to(self.model.device)
+        output = self.run_row(ids, attention.depths[piece.indices], piece.around(attention), **options)
         if not attention.used:
             raise Unsupported("it does not use transformers' attention interface")
-        return output, pack.paths
+        return States(piece.joined(self.states_of(output)[0]), pack.paths, getattr(output, "router_logits", None))
 
-    def _run_padded(self, branches: Sequence[Branch], options: dict[str, bool]) -> tuple[Any, Sequence[Indices]]:
+    def _run_padded(self, branches: Sequence[Branch], options: dict[str, bool]) -> States:
         lengths = np.array([len(branch) for branch in branches])
         real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(real.shape, dtype=np.int64)
@@ -110,4 +114,5 @@ class Runner:
             use_cache=False,
             **options,
         )
-        return output, [row * real.shape[1] + np.arange(length) for row, length in enumerate(lengths)]
+        paths = [row * real.shape[1] + np.arange(length) for row, length in enumerate(lengths)]
+        return States(self.states_of(output).flatten(0, 1), paths, getattr(output, "router_logits", None))

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from sapwood.engine import head
 from sapwood.engine.balance import balancing_loss, experts_per_token
+from sapwood.engine.pieces import Piece
 from sapwood.engine.runner import Runner, States
+from sapwood.runtime.processes import Processes
 from sapwood.trees.pack import Indices
 from sapwood.trees.packing import group_packed, group_padded
+from sapwood.trees.shares import deal_trees
 from sapwood.trees.tree import Branch, Tree
 
 
@@ -62,12 +66,28 @@ class Scorer:
     def device(self) -> torch.device:
         return self.runner.model.device
 
+    @property
+    def processes(self) -> Processes:
+        return self.runner.team.processes
+
     def __call__(self, trees: Sequence[Tree], ask: Ask = Ask()) -> Iterator[Scores]:
-        """Scores `trees` a pack at a time. A tree's branches stay together and in order."""
+        """Scores this process's share of `trees`, a pack at a time. A tree's branches stay together and in order."""
+        team, shares = self.runner.team, deal_trees(trees, self.processes.shares)
+        groups = list(self._groups(trees, shares[self.processes.share]))
         offsets = [0, *accumulate(len(tree.branches) for tree in trees)]
-        for group in self._groups(trees):
+        for group in groups:
             rows = [row for index in group for row in range(offsets[index], offsets[index + 1])]
-            yield self._score([branch for index in group for branch in trees[index].branches], rows, ask)
+            branches = [branch for index in group for branch in trees[index].branches]
+            yield team.forward(partial(self._score, branches, rows, ask))
+        if team.in_lockstep:
+            for _ in range(len(groups), max(len(list(self._groups(trees, share))) for share in shares)):
+                self._keep_step(int(trees[0].branches[0].ids[-1]), ask)
+
+    def _keep_step(self, token: int, ask: Ask) -> None:
+        """Takes part in the gathering and reducing of a pack that only other processes have, and adds nothing."""
+        scores = self.runner.team.forward(partial(self._score, [Branch.reply([token], [token])], [0], ask))
+        if torch.is_grad_enabled():
+            (0 * next(iter(scores.tokens.values())).sum()).backward()
 
     @torch.no_grad()
     def table(self, trees: Sequence[Tree], name: str = "logp", ask: Ask = Ask()) -> Tensor:
@@ -76,16 +96,16 @@ class Scorer:
         table = torch.zeros(len(counts), max(counts, default=0), device=self.device)
         for scores in self(trees, ask):
             scores.store(table, scores.tokens[name])
-        return table
+        return self.processes.sum(table)
 
     def sums(self, trees: Sequence[Tree]) -> list[list[float]]:
         """For each tree, the summed log-probability of each of its branches."""
-        sums: dict[int, float] = {}
+        counts = [len(tree.branches) for tree in trees]
+        sums = torch.zeros(sum(counts), device=self.device)
         with torch.no_grad():
             for scores in self(trees):
-                sums.update(zip(scores.rows.tolist(), scores.logp.sum(1).tolist(), strict=True))
-        rows = count()
-        return [[sums[next(rows)] for _ in tree.branches] for tree in trees]
+                sums[scores.rows] = scores.logp.sum(1)
+        return [part.tolist() for part in self.processes.sum(sums).cpu().split(counts)] if trees else []
 
     def split(self, tree: Tree) -> list[Tree]:
         """`tree` as runs of consecutive branches that fit the budget, for losses that are sums over branches."""
@@ -109,10 +129,10 @@ class Scorer:
         boundary = self.runner.regime_boundary
         return boundary is not None and depth > boundary
 
-    def _groups(self, trees: Sequence[Tree]) -> Iterator[list[int]]:
+    def _groups(self, trees: Sequence[Tree], share: list[int]) -> Iterator[list[int]]:
         regimes: dict[bool, list[int]] = {}
-        for index, tree in enumerate(trees):
-            regimes.setdefault(self._is_long(tree.depth), []).append(index)
+        for index in share:
+            regimes.setdefault(self._is_long(trees[index].depth), []).append(index)
         group = group_packed if self.runner.packed else group_padded
         for indices in regimes.values():
             for members in group([trees[index] for index in indices], self.budget):
@@ -143,26 +163,30 @@ class Scorer:
         return {"value": values[_sources(states, branches)], "score": values[own]}
 
     def _read_logits(self, states: States, branches: list[Branch], ask: Ask) -> dict[str, Tensor]:
+        tokens = np.concatenate([branch.ids[branch.trained] for branch in branches]).astype(np.int64)
+        piece = Piece(self.runner.team.context, len(tokens))
         # A position that several branches share is projected once.
-        positions, firsts, sources = np.unique(_sources(states, branches), return_index=True, return_inverse=True)
+        own = _sources(states, branches)[piece.indices]
+        positions, firsts, sources = np.unique(own, return_index=True, return_inverse=True)
         statistics: dict[str, head.Statistic] = {"entropy": head.entropy} if ask.entropy else {}
         if ask.likeliest:
             statistics["likeliest"] = head.likeliest
         if ask.kl_to is not None:
             with torch.no_grad():
                 other = ask.kl_to._run(branches, Ask())
-            matching = other.values[_sources(other, branches)[firsts]]
+            matching = other.values[_sources(other, branches)[piece.indices][firsts]]
             statistics["kl"] = head.kl_to(ask.kl_to.runner.head, matching, ask.temperature)
         vocabulary = self.runner.model.config.get_text_config().vocab_size
-        return head.read_targets(
+        read = head.read_targets(
             self.runner.head,
             states.values.index_select(0, torch.from_numpy(positions).to(self.device)),
             sources,
-            np.concatenate([branch.ids[branch.trained] for branch in branches]).astype(np.int64),
+            tokens[piece.indices],
             chunk_size=self.chunk_size or max(1, head.CHUNK_LOGITS[self.device.type] // vocabulary),
             temperature=ask.temperature,
             statistics=statistics,
         )
+        return {name: piece.joined(values) for name, values in read.items()}
 
 
 def _sources(states: States, branches: list[Branch]) -> Indices:

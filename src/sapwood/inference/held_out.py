@@ -40,9 +40,14 @@ class ReplyMetrics:
             lines: Samples = [{**line, **each} for line, each in zip(samples, scores, strict=True)]
         else:
             answerer = Answerer(policy, self._data.renderer, self._config)
-            answers = list(answerer.answers(self._questions, "Held-out replies", self._listener))
+            with policy.runner.team.gathered():
+                answers = policy.processes.deal(
+                    self._questions, lambda own: list(answerer.answers(own, "Held-out replies", self._listener))
+                )
             epoch = step * self._config.train.batch_size / len(self._data.train)
-            judged = list(self._judge(self._questions, answers, step=step, steps=self._steps, epoch=epoch))
+            judged = policy.processes.first(
+                lambda: list(self._judge(self._questions, answers, step=step, steps=self._steps, epoch=epoch))
+            )
             figures = [each for each, _ in judged]
             lines = [*samples] + [
                 {"step": step, "held_out": True, "origin": question.example.origin, "prompt": question.example.prompt}

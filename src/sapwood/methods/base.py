@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -16,14 +17,17 @@ from sapwood.data.records import Example
 from sapwood.engine.balance import check_routers
 from sapwood.engine.scorer import Ask, Scorer, Scores
 from sapwood.engine.setup import make_scorer
+from sapwood.engine.team import Team
 from sapwood.errors import SapwoodError
 from sapwood.models.adapter import Adapter
 from sapwood.models.attach import Training
-from sapwood.models.load import load, load_base
+from sapwood.models.load import Loaded, load, load_base
 from sapwood.models.recompute import recompute_layers
+from sapwood.models.shards import Shards
 from sapwood.runtime.device import Placement
 from sapwood.runtime.hub import declared_stop_ids, load_config, load_tokenizer
 from sapwood.runtime.origin import Model, resolve
+from sapwood.runtime.processes import ALONE, Processes
 from sapwood.trees.tree import Tree
 
 
@@ -89,9 +93,41 @@ class Context:
     saved_reference: str | None  # the key of the reference that it had then
     # Every batch to come, shown as the named task. The flag leaves out those that run before the first update.
     upcoming: Callable[[str, bool], Iterable[Sequence[Example]]]
+    processes: Processes = ALONE
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
+        """For a model that this process holds whole and runs by itself, as it does a reward model."""
         return make_scorer(model, self.config)
+
+    def frozen(self, model: Model) -> tuple[Scorer, Adapter | None]:
+        """A model that is not trained, such as a reference, laid over the processes as the policy is."""
+        loaded = load(model, self._loading(model, has_adapter=False))
+        if loaded.adapter is None:
+            loaded.model.requires_grad_(False)
+        return self._lay_out(loaded, full=False), loaded.adapter
+
+    @property
+    def _is_sharded(self) -> bool:
+        settings = self.processes.settings
+        return (settings.shard or 1) * settings.tensor > 1 or settings.offload
+
+    def _loading(self, model: Model, *, has_adapter: bool) -> Placement:
+        if not self._is_sharded:
+            return self.placement
+        # peft rounds an adapter's weights to the type of the base, which must not be coarser than the run's.
+        stored = load_config(model).dtype
+        if (has_adapter or resolve(model).adapter) and stored not in (torch.float32, self.placement.dtype):
+            return replace(self.placement, device=torch.device("cpu"))
+        return replace(self.placement, mapped=True)
+
+    def _lay_out(self, loaded: Loaded, *, full: bool) -> Scorer:
+        processes, settings = self.processes, self.processes.settings
+        shards = Shards(loaded.model, self.placement, processes, full=full) if self._is_sharded else None
+        context = None
+        if settings.context > 1:
+            mesh = processes.mesh(share=processes.shares, context=settings.context, tensor=settings.tensor)
+            context = mesh["context"].get_group()
+        return make_scorer(loaded.model, self.config, Team(processes, shards, context))
 
     def has_dropout(self, trainee: Trainee) -> bool:
         """Whether a training pass of `trainee` differs from one in evaluation mode."""
@@ -120,8 +156,9 @@ class Context:
             model = self.config.model.for_other(name)
             adapter = adapter.as_new() if adapter and not resolve(model).adapter else None
         training = Training(self.steps, self.config.train.seed, () if classifier else self._unlearned_tokens())
-        loaded = load(model, self.placement, adapter, classifier=classifier, training=training)
-        scorer = self.scorer(loaded.model)
+        placement = self._loading(model, has_adapter=adapter is not None)
+        loaded = load(model, placement, adapter, classifier=classifier, training=training)
+        scorer = self._lay_out(loaded, full=loaded.adapter is None)
         if self.config.method and self.config.method.balancing_weight:
             check_routers(scorer.runner)
         if self.config.train.activation_checkpointing:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from sapwood.engine.scorer import Scorer
 from sapwood.methods.base import Context, Trainee
 from sapwood.models.adapter import Adapter
 from sapwood.models.identity import fingerprint
-from sapwood.models.load import load
 from sapwood.runtime.files import digest
 from sapwood.runtime.score_cache import ScoreCache
 from sapwood.trees.tree import Tree
@@ -47,28 +47,33 @@ def policy_and_reference(
     if name is None:
         policy, config = context.trainee(), context.config
         at_start = reuse_first_passes and not (context.start or context.has_dropout(policy) or config.train.cache_only)
+        at_start &= context.processes.count == 1  # a row's scores would stay with the process that ran it
         return policy, _score(context, policy.scorer, policy.adapter, needs, at_start)
     context.check_vocabulary(name, "method.reference")
-    other = load(context.config.model.for_other(name), context.placement)
-    reference = _score(context, context.scorer(other.model), other.adapter, needs, False)
-    del other
+    reference = _score(context, *context.frozen(context.config.model.for_other(name)), needs, False)
     gc.collect()  # the reference leaves memory before the policy comes in
     return context.trainee(), reference
 
 
 def _score(context: Context, scorer: Scorer, adapter: Adapter | None, needs: Needs, at_start: bool) -> Reference:
-    keys = fingerprint(scorer.runner.model, adapter)
+    keys = fingerprint(scorer.runner.model, adapter, scorer.runner.team.shards)
     context.check_reference(keys.weights)
     cache = ScoreCache(keys.scores)
     try:
         for examples in context.upcoming("Reference scores", at_start):
             for trees in needs(examples):
-                missing = [tree for tree in trees if _key(tree) not in cache]
+                # Each node has a cache of its own, and what any of them lacks is computed by all.
+                lacking = context.processes.everywhere(partial(_lacking, trees, cache))
+                missing = [trees[index] for index in sorted(set().union(*lacking))]
                 for tree, sums in zip(missing, scorer.sums(missing), strict=True):
                     cache[_key(tree)] = sums
     finally:
         cache.save()
     return Reference(keys.weights, cache, at_start)
+
+
+def _lacking(trees: Sequence[Tree], cache: ScoreCache) -> list[int]:
+    return [index for index, tree in enumerate(trees) if _key(tree) not in cache]
 
 
 def _key(tree: Tree) -> str:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from sapwood.models.adapter import Adapter
+from sapwood.models.shards import Shards, whole
 from sapwood.runtime.files import digest
 
 # Config keys that say where a model came from or how it generates, and cannot change a score.
@@ -22,8 +24,13 @@ class Fingerprint:
     scores: str  # all that decides the model's scores: also its config, its adapter's and the kind of device
 
 
-def fingerprint(model: PreTrainedModel, adapter: Adapter | None = None) -> Fingerprint:
-    tensors = (tensor for weight in model.state_dict().values() for tensor in _plain_tensors(weight))
+def fingerprint(model: PreTrainedModel, adapter: Adapter | None = None, shards: Shards | None = None) -> Fingerprint:
+    """It is the same however the model is sharded. Every process must then ask for it."""
+
+    def as_it_runs(weight: Tensor) -> Tensor:
+        return whole(weight, model.device).to(shards.dtype) if shards and isinstance(weight, DTensor) else weight
+
+    tensors = (tensor for weight in model.state_dict().values() for tensor in _plain_tensors(as_it_runs(weight)))
     weights = digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))
     config = json.dumps(architecture(model), sort_keys=True)
     return Fingerprint(weights, digest(weights, config, adapter.describe() if adapter else "", model.device.type))

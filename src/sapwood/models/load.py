@@ -103,12 +103,14 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
     if base.config.model_type != config.model_type:
         logger.warning("Only the text model of %s is loaded, so what is saved will lack its other parts.", origin.name)
     keep_differentiable(base)
-    return (base if "device_map" in options else base.to(placement.device)).eval()
+    return (base if "device_map" in options or placement.mapped else base.to(placement.device)).eval()
 
 
 def _options(origin: Origin, config: Any, placement: Placement, quantized: bool) -> dict[str, Any]:
     settings = origin.settings
     options = origin.options(origin.base) | {"config": config, "dtype": placement.dtype, "output_loading_info": True}
+    if placement.mapped:
+        options["dtype"] = "auto"  # a cast would make a copy of the whole model
     softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     if settings.attention or softcap:
         options["attn_implementation"] = settings.attention or "eager"  # SDPA has no soft-capping

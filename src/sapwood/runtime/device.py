@@ -1,5 +1,6 @@
 """Picks the device and the compute type."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     spread: bool = False  # the layers are shared among all GPUs, and `device` is the first
+    mapped: bool = False  # the weights stay in their files, as stored, until each process takes its shards
 
     @property
     def precision(self) -> str:
@@ -23,8 +25,17 @@ def place(settings: ModelSettings) -> Placement:
     if settings.device in ("cuda", "spread") and not torch.cuda.is_available():
         raise SapwoodError(f"model.device is {settings.device}, but torch finds no CUDA device. Set model.device=cpu.")
     device = torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
+        device = _own_gpu(int(os.environ["LOCAL_RANK"]))
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16(device))
     return Placement(device, torch.bfloat16 if bf16 else torch.float32, settings.device == "spread")
+
+
+def _own_gpu(local_rank: int) -> torch.device:
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise SapwoodError(f"This node has more processes than its {count} GPUs. Lower torchrun's --nproc-per-node.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -11,7 +11,6 @@ from sapwood.config.methods import PolicyGradientSettings
 from sapwood.engine.scorer import Ask, Scorer, Scores
 from sapwood.methods.base import Context, Trainee
 from sapwood.models.identity import fingerprint
-from sapwood.models.load import load_language_model
 from sapwood.trees.tree import Tree
 
 
@@ -29,8 +28,8 @@ class Anchor:
                 policy.scorer, runner=replace(policy.scorer.runner, weights=policy.adapter.snapshot())
             )
         else:
-            self._scorer = context.scorer(load_language_model(context.config.model, context.placement))
-        self.key = fingerprint(self._scorer.runner.model).weights
+            self._scorer, _ = context.frozen(context.config.model)
+        self.key = fingerprint(self._scorer.runner.model, shards=self._scorer.runner.team.shards).weights
         context.check_reference(self.key)
         self.coefficient = settings.kl_coefficient
 
@@ -62,7 +61,7 @@ class Anchor:
         table = torch.zeros_like(mask, dtype=torch.float32)
         for scores in policy(trees, ask):
             scores.store(table, self.estimate(scores, reference))
-        return table
+        return policy.processes.sum(table)
 
     def adapt(self, kl: float, replies: int) -> None:
         if target := self._settings.kl_target:

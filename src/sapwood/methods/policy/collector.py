@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from sapwood.config.methods import GroupSettings, PolicyGradientSettings
 from sapwood.data.records import Example
 from sapwood.engine.sampler import LocalSampler, Reply, Request, Sampler
@@ -46,7 +48,7 @@ class Collector:
         self, context: Context, settings: PolicyGradientSettings, estimator: Estimator, rewards: Rewards, policy: Scorer
     ) -> None:
         self._context, self._settings, self._estimator, self._rewards = context, settings, estimator, rewards
-        renderer = context.data.renderer
+        self._team, renderer = policy.runner.team, context.data.renderer
         self._decode = partial(renderer.tokenizer.decode, clean_up_tokenization_spaces=False)
         self._stop_ids = frozenset(renderer.stop_ids)
         self.sampler: Sampler = LocalSampler(policy, context.config.rollout, self._stop_ids, self._decode)
@@ -99,7 +101,14 @@ class Collector:
         return count
 
     def _run(self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]], steps_done: int) -> list[Group]:
-        groups = self.sampler.sample([Request(_prompt(e), each) for e, each in zip(examples, seeds, strict=True)])
+        """Each process samples and rewards some of the groups, and all get all of them."""
+        with torch.no_grad(), self._team.gathered():
+            jobs = list(zip(examples, seeds, strict=True))
+            return self._team.processes.deal(jobs, partial(self._sample_and_score, steps_done))
+
+    def _sample_and_score(self, steps_done: int, jobs: Sequence[tuple[Example, Sequence[int | None]]]) -> list[Group]:
+        examples = [example for example, _ in jobs]
+        groups = self.sampler.sample([Request(_prompt(example), seeds) for example, seeds in jobs])
         owners = [example for example, group in zip(examples, groups, strict=True) for _ in group]
         replies = [reply for group in groups for reply in group]
         texts = [reply.text(self._stop_ids, self._decode) for reply in replies]
@@ -151,11 +160,11 @@ def mean_of(values: Sequence[float | None]) -> Term:
 
 
 def _describe(outcomes: list[Outcome]) -> dict[str, Term]:
-    first = outcomes[0]
+    first, logged = outcomes[0], dict.fromkeys(name for o in outcomes for name in o.logged)
     return {
         "reward": mean_of([o.score for o in outcomes]),
         **{f"reward/{name}": mean_of([o.parts[name] for o in outcomes]) for name in first.parts},
-        **{f"logged/{name}": mean_of([value] * len(outcomes)) for name, value in first.logged.items()},
+        **{f"logged/{name}": mean_of([o.logged.get(name) for o in outcomes]) for name in logged},
         "reply_length": mean_of([len(o.reply.ids) for o in outcomes]),
         "entropy": mean_of([entropy for o in outcomes for entropy in o.reply.entropy]),
         "truncated": mean_of([o.reply.truncated for o in outcomes]),

@@ -1,0 +1,37 @@
+"""How the processes of a run work together on one model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from torch.distributed import ProcessGroup
+
+from sapwood.runtime.processes import ALONE, Processes
+
+if TYPE_CHECKING:
+    from sapwood.models.shards import Shards
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Team:
+    """By default, one process that holds the whole model."""
+
+    processes: Processes = ALONE
+    shards: "Shards | None" = None
+    context: ProcessGroup | None = None  # the processes that split each pack's tokens
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether each pass gathers weights, so that every process must run the same number of them."""
+        return self.shards is not None and not self.shards.is_held
+
+    def forward(self, run: Callable[[], Result]) -> Result:
+        """Calls `run`, which passes once through the layers and may use any weight outside them."""
+        return self.shards.forward(run) if self.shards else run()
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Within the block each process has every weight, and may run whatever passes it likes."""
+        return self.shards.held() if self.shards else nullcontext()

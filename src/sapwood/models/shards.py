@@ -1,0 +1,156 @@
+"""A model whose weights are shared out among processes, with FSDP2."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sapwood.errors import SapwoodError
+from sapwood.models.tensor_plan import split_layer
+from sapwood.runtime.device import Placement
+from sapwood.runtime.processes import Processes
+
+Result = TypeVar("Result")
+
+
+class _Root(nn.Module):
+    """Owns all that is outside the layers. A whole pack is one call, however many chunks its head takes."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+class Shards:
+    """Shards `model` in place, a layer at a time, so that no process ever holds the whole of it.
+
+    A `full` model is trained through float32 shards, which are cast as they are gathered. Of any other, only
+    the frozen weights are sharded: an adapter is small, and stays whole in each process.
+    """
+
+    def __init__(self, model: PreTrainedModel, placement: Placement, processes: Processes, *, full: bool) -> None:
+        self.dtype, self._device, self._is_full = placement.dtype, placement.device, full
+        self.is_held = self._is_running = False
+        settings = processes.settings
+        assert settings.shard is not None
+        width = settings.shard * settings.context if settings.shard > 1 else 1
+        mesh = processes.mesh(replica=processes.count // width // settings.tensor, shard=width, tensor=settings.tensor)
+        decoder = model.get_decoder()
+        layers = {name: each for name, each in decoder.named_modules() if isinstance(each, GradientCheckpointingLayer)}
+        if not layers:
+            raise SapwoodError(f"{model.name_or_path} marks no layers to shard. Set parallel.shard=1.")
+        self._optional = _optional_names(model)
+        self._root: Any = _Root(model)
+        self._units: list[Any] = [*layers.values(), self._root]
+        self._keeps = settings.keep_gathered
+        whole = set() if full else {weight for weight in model.parameters() if weight.requires_grad}
+        precision = MixedPrecisionPolicy(self.dtype if full else None, torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(self._device.type == "cuda") if settings.offload else OffloadPolicy()
+        for name, unit in zip([*layers, None], self._units, strict=True):
+            self._take_in(unit, whole)
+            if name is not None and settings.tensor > 1:
+                split_layer(unit, name, decoder.config, mesh["tensor"])
+            fully_shard(
+                unit,
+                mesh=mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"],
+                reshard_after_forward=name is not None and not self._keeps,
+                mp_policy=precision,
+                # The embeddings stay on the device, which is how transformers tells where a model runs.
+                offload_policy=OffloadPolicy() if name is None else offload,
+                ignored_params=whole,
+            )
+        self._root(lambda: None)  # FSDP takes the first module that it sees run for the root
+        self.release()
+
+    def _take_in(self, unit: nn.Module, whole: set[nn.Parameter]) -> None:
+        """Until now the unit's weights were only mapped from their files."""
+        for weight in unit.parameters():
+            if not isinstance(weight, DTensor):
+                dtype = torch.float32 if self._is_full else weight.dtype if weight in whole else self.dtype
+                weight.data = weight.data.to(self._device, dtype)
+
+    def forward(self, run: Callable[[], Result]) -> Result:
+        if self._is_running or self.is_held:
+            return run()
+
+        def run_with_every_gradient() -> Result:
+            self._fill_gradients(self._optional)
+            return run()
+
+        self._is_running = True
+        try:
+            return self._root(run_with_every_gradient)
+        finally:
+            self._is_running = False
+
+    def _fill_gradients(self, names: set[str] | None) -> None:
+        """FSDP reduces only the gradients that exist, so each process must have the same ones."""
+        if self._is_full and torch.is_grad_enabled() and names != set():
+            for name, weight in self._root.model.named_parameters():
+                if weight.requires_grad and weight.grad is None and (names is None or name in names):
+                    weight.grad = torch.zeros_like(weight)
+
+    def is_optional(self, name: str) -> bool:
+        """Whether a pack may leave this weight unused, as text leaves a vision encoder. Its gradient is then zeros."""
+        return name in self._optional
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Gathers every weight once. Gradients that are made within the block are reduced when it ends."""
+        if self.is_held:
+            yield
+            return
+        self._hold(True)
+        for unit in self._units:
+            unit.unshard()
+        try:
+            yield
+            self._fill_gradients(None)
+        except BaseException:
+            self._hold(False)
+            self.release()
+            raise
+        self._hold(False)
+        if self._is_full and torch.is_grad_enabled():
+            # FSDP reduces what is left over at the end of any backward pass.
+            self._root(lambda: torch.ones((), device=self._device, requires_grad=True).clone()).backward()
+        self.release()
+
+    def _hold(self, held: bool) -> None:
+        self.is_held = held
+        for unit in self._units:
+            frees = not (held or self._keeps or unit is self._root)
+            unit.set_reshard_after_forward(frees, recurse=False)
+            unit.set_reshard_after_backward(not held, recurse=False)
+            unit.set_requires_gradient_sync(not held, recurse=False)
+
+    def release(self) -> None:
+        """Frees whatever is still gathered. The model's parameters are then the shards."""
+        for unit in self._units:
+            unit.reshard()
+
+
+def _optional_names(model: PreTrainedModel) -> set[str]:
+    """The weights of the model's other towers."""
+    always = model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None)
+    used = {weight for module in filter(None, always) for weight in module.parameters()}
+    return {name for name, weight in model.named_parameters() if weight not in used}
+
+
+def whole(tensor: Tensor, device: torch.device) -> Tensor:
+    """All of a tensor that may be sharded. Every process must ask for it."""
+    return tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of a tensor that may be sharded, sharing its memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,71 @@
+"""Tensor parallelism: applies the plan in a model's own config with torch's parallel styles."""
+
+from collections.abc import Callable
+from fnmatch import fnmatch
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+from transformers import PreTrainedConfig
+
+from sapwood.errors import SapwoodError
+
+
+class _OnEveryHead(ParallelStyle):
+    """A module such as a norm that each process applies to its own heads, so that its gradient is their sum."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        def localise(module: nn.Module, arguments: Any) -> None:
+            for name, weight in module._parameters.items():
+                if isinstance(weight, DTensor):
+                    # An instance's attribute hides a parameter, which FSDP thus still finds in its place.
+                    vars(module)[name] = weight.to_local(grad_placements=[Partial()])
+
+        def restore(module: nn.Module, arguments: Any, output: Tensor) -> None:
+            for name in module._parameters:
+                vars(module).pop(name, None)
+
+        for name, weight in list(module.named_parameters(recurse=False)):
+            spread = distribute_tensor(weight.data, device_mesh, [Replicate()], src_data_rank=None)
+            module.register_parameter(name, nn.Parameter(spread, weight.requires_grad))
+        module.register_forward_pre_hook(localise)
+        module.register_forward_hook(restore, always_call=True)
+        return module
+
+
+STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
+    "replicated_with_grad_allreduce": _OnEveryHead,
+}
+
+
+def check_plan(config: PreTrainedConfig, degree: int) -> None:
+    """`config` is the text model's."""
+    plan = _plan(config)
+    unknown = sorted(set(plan.values()) - STYLES.keys())
+    if unknown or not plan:
+        fault = f"its plan needs '{unknown[0]}', which Sapwood lacks" if unknown else "its config has no plan for that"
+        raise SapwoodError(f"parallel.tensor cannot split a {config.model_type}: {fault}. Use parallel.shard.")
+    for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+        if isinstance(size := getattr(config, key, None), int) and size % degree:
+            raise SapwoodError(
+                f"parallel.tensor={degree} does not divide the model's {key} of {size}. "
+                "Choose a degree that does, or use parallel.shard."
+            )
+
+
+def split_layer(layer: nn.Module, name: str, config: PreTrainedConfig, mesh: DeviceMesh) -> None:
+    for path, module in list(layer.named_modules(prefix=name)):
+        for pattern, style in _plan(config).items():
+            if fnmatch(path, pattern):
+                parallelize_module(module, mesh, STYLES[style](), src_data_rank=None)  # each has read the same files
+
+
+def _plan(config: PreTrainedConfig) -> dict[str, str]:
+    """The embeddings are left whole, since the head reads them in chunks."""
+    return {path: style for path, style in (config.base_model_tp_plan or {}).items() if path.startswith("layers.")}

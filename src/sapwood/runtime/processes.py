@@ -1,0 +1,181 @@
+"""The processes of a run under torchrun, and what they tell each other.
+
+Every process holds all of a step's examples and runs the same code, so only results travel.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from sapwood.config.parallel import ParallelSettings
+from sapwood.errors import SapwoodError, first_line, memory_errors_explained
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class SharedError(SapwoodError):
+    """Every process raises it at the same point, so they can still act together."""
+
+
+@dataclass(frozen=True)
+class Processes:
+    """A step's packs are dealt into `shares`. The neighbours that split a pack's tokens or layers hold one share."""
+
+    rank: int = 0
+    count: int = 1
+    settings: ParallelSettings = ParallelSettings()  # noqa: RUF009
+    device_type: str = "cpu"
+
+    @property
+    def peers(self) -> int:
+        """The processes that hold each share."""
+        return self.settings.context * self.settings.tensor
+
+    @property
+    def share(self) -> int:
+        return self.rank // self.peers
+
+    @property
+    def shares(self) -> int:
+        return self.count // self.peers
+
+    def everywhere(self, action: Callable[[], Result]) -> list[Result]:
+        """Each process's result of `action`. If it fails on any with a `SapwoodError`, that is raised on all."""
+        if self.count == 1:
+            return [action()]
+        try:
+            with memory_errors_explained():
+                own: tuple[Any, str | None] = action(), None
+        except SapwoodError as error:
+            own = None, str(error)
+        outcomes = [own] * self.count
+        dist.all_gather_object(outcomes, own)
+        for _, message in outcomes:
+            if message is not None:
+                raise SharedError(message)
+        return [result for result, _ in outcomes]
+
+    def first(self, action: Callable[[], Result]) -> Result:
+        """The first process alone does `action`, and all get its result."""
+        results: list[Any] = self.everywhere(action if self.rank == 0 else lambda: None)  # type: ignore[arg-type]
+        return results[0]
+
+    def gather(self, value: Result) -> list[Result]:
+        """`value` as each share has it."""
+        return self.everywhere(lambda: value)[:: self.peers]
+
+    def deal(self, items: Sequence[Item], action: Callable[[Sequence[Item]], Sequence[Result]]) -> list[Result]:
+        """`action(items)`, which gives a result for each item, with each share doing a part of them."""
+        own = items[self.share :: self.shares]
+        parts = self.everywhere(lambda: action(own) if own else ())[:: self.peers]
+        return [parts[index % self.shares][index // self.shares] for index in range(len(items))]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sums `tensor` over the shares, in place."""
+        if self.count > 1:
+            dist.all_reduce(tensor.zero_() if self.rank % self.peers else tensor)
+        return tensor
+
+    def mesh(self, **sizes: int) -> DeviceMesh:
+        """The processes as a grid, in which neighbours differ in the last dimension."""
+        mesh = init_device_mesh(self.device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():
+            # A new group would take its back end's default.
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=self.settings.timeout), group)
+        return mesh
+
+
+ALONE = Processes()
+
+
+def is_first() -> bool:
+    """Whether this process speaks for the run."""
+    return _launched()[0] == 0
+
+
+def _launched() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return (int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))) if "RANK" in os.environ else (0, 1)
+
+
+@contextmanager
+def joined(settings: ParallelSettings, device: torch.device) -> Iterator[Processes]:
+    """Joins the other processes, if there are any. When one of them fails, all end with its message."""
+    rank, count = _launched()
+    _check_degrees(settings, count)
+    if count == 1:
+        yield Processes(settings=settings, device_type=device.type)
+        return
+    is_ours = not dist.is_initialized()
+    if is_ours:
+        _connect(settings, device)
+    try:
+        yield Processes(rank, count, settings, device.type)
+    except SharedError:
+        raise
+    except Exception as error:
+        if (message := _first_failure(error, rank, settings)) is None:
+            raise
+        raise SapwoodError(message) from error
+    finally:
+        # Closing the connections ends the others' wait. NCCL would itself wait for them, so there the launcher does.
+        if is_ours and device.type == "cpu":
+            dist.destroy_process_group()
+    if is_ours and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _check_degrees(settings: ParallelSettings, count: int) -> None:
+    degrees = {key: getattr(settings, key) or 1 for key in ("shard", "context", "tensor")}
+    needed = degrees["shard"] * degrees["context"] * degrees["tensor"]
+    if count % needed:
+        asked = " and ".join(f"parallel.{key}={degree}" for key, degree in degrees.items() if degree > 1)
+        raise SapwoodError(
+            f"With {asked}, a run needs {needed} processes or a multiple of that, and this one has {count}. "
+            f"Start it as `torchrun --nproc-per-node {needed} -m sapwood train ...`, or lower the setting."
+        )
+
+
+def _connect(settings: ParallelSettings, device: torch.device) -> None:
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    try:
+        dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout))
+    except (RuntimeError, ValueError) as error:
+        raise SapwoodError(
+            f"The processes could not reach each other: {first_line(error)}. "
+            "Start them with torchrun, and check its addresses or raise parallel.timeout."
+        ) from error
+
+
+def _first_failure(error: Exception, rank: int, settings: ParallelSettings) -> str | None:
+    """What to say in place of `error`, if it only follows from what happened to another process."""
+    text = str(error)
+    is_lost = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in text)
+    if is_lost:
+        timed_out = "timed out" in text.lower() or "timeout" in text.lower()
+        own = (
+            f"Process {rank} waited {settings.timeout:g} seconds for another. If that one was only slow, "
+            "raise parallel.timeout. The same command resumes."
+            if timed_out
+            else f"Process {rank} lost contact with another, which may have been killed for lack of memory; "
+            "the launcher's report names it. The same command resumes."
+        )
+    else:
+        cause = text if isinstance(error, SapwoodError) else f"{type(error).__name__}: {first_line(error)}."
+        own = f"In process {rank}: {cause}"
+    first = own
+    with suppress(RuntimeError):  # the store may have gone with the process that held it
+        key = f"sapwood/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        first = dist.distributed_c10d._get_default_store().compare_set(key, "", own).decode()
+    return first if is_lost else None
