@@ -2,8 +2,9 @@
 method: dpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: examples/pairs.jsonl
-  eval: examples/pairs-held-out.jsonl
+  train: sample:pairs
+  eval: sample:pairs-held-out
 train:
   learning_rate: 1.0e-5
+  eval_every: 4
   checkpoint_every: null

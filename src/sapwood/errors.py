@@ -1,9 +1,12 @@
 """The one exception that reaches users as a message in place of a traceback."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
+from pathlib import Path
 
 
 class SapwoodError(Exception):
@@ -26,17 +29,39 @@ def first_line(error: BaseException) -> str:
 
 def require(module: str, extra: str, needed_by: str) -> None:
     if find_spec(module) is None:
-        raise SapwoodError(f'{needed_by} needs {module}. Install it with `pip install ".[{extra}]"` in a clone.')
+        raise SapwoodError(f"{needed_by} needs {module}. {install_hint(extra)}")
+
+
+def install_hint(extra: str) -> str:
+    """A sentence with the command that adds an extra. Sapwood is on no index, so it names where it came from."""
+    from importlib import metadata  # `sapwood --help` does not wait for these
+    from urllib.request import url2pathname
+
+    try:
+        installed = metadata.distribution("sapwood")
+    except metadata.PackageNotFoundError:
+        return f'Install it with `pip install ".[{extra}]"` in a clone.'
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    url, repository = origin.get("url", ""), origin.get("vcs_info")
+    if repository:
+        target = f'"sapwood[{extra}] @ {repository["vcs"]}+{url}@{repository["commit_id"]}"'
+    elif url.startswith("file://") and (path := Path(url2pathname(url.removeprefix("file://")))).exists():
+        target = ("-e " if origin.get("dir_info", {}).get("editable") else "") + f'"{path}[{extra}]"'
+    else:  # the wheel or the clone is gone, so the extra's own packages are named
+        needs = [line.partition(";") for line in installed.requires or ()]
+        target = " ".join(f'"{name.strip()}"' for name, _, marker in needs if extra in re.findall(r"[\w-]+", marker))
+    return f"Install it with `pip install {target}`."
 
 
 @contextmanager
 def memory_errors_explained() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError" and "can't allocate memory" not in str(error):
+    except (RuntimeError, MemoryError) as error:
+        if "MemoryError" not in type(error).__name__ and "can't allocate memory" not in str(error):
             raise
         raise SapwoodError(
             "The device ran out of memory. Lower train.micro_batch_tokens or rollout.cache_tokens, or in training set "
-            "train.activation_checkpointing=true; none of them changes what is learned."
+            "train.activation_checkpointing=true or raise parallel.shard; none of them changes what is learned. If the "
+            "weights do not fit, start a new run with adapter=lora, and then with model.quantization=nf4 as well."
         ) from error

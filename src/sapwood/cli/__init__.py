@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import sys
+import time
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +14,7 @@ import typer
 
 import sapwood
 from sapwood.errors import memory_errors_explained
+from sapwood.report.figures import inert
 
 if TYPE_CHECKING:
     from sapwood.config.root import Config
@@ -161,6 +164,23 @@ def export(
         export(run, to, precision=name, adapter_only=adapter_only, push=push, public=public, listener=listener)
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run's folder, or several to compare.")],
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="The file to write.")] = None,
+) -> None:
+    """Write a run's report.html, or compare runs in ./report.html.
+
+    \b
+    sapwood report runs/first
+    sapwood report runs/first runs/second --to comparison.html
+    """
+    from sapwood.report.page import report
+    from sapwood.report.replies import write_text
+
+    write_text(f"{report(runs, to)}\n")
+
+
 def _config(arguments: list[str] | None) -> "Config":
     from sapwood.config.load import from_arguments
 
@@ -180,5 +200,7 @@ def main() -> None:
         with memory_errors_explained():
             app(prog_name="sapwood")
     except sapwood.SapwoodError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(3)  # torchrun ends this process once the first has spoken, so the message shows once
+        print(f"Error: {inert(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -17,8 +17,6 @@ def _listed(value: Any) -> Any:
 class LogSettings(Section):
     """None of these changes what is learned, and all may change on a resume."""
 
-    short_form = "trackers"
-
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = ()
     """Where the metrics are also sent: `tensorboard`, `wandb` or both. Each needs the extra of its name."""
     project: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
@@ -28,12 +26,11 @@ class LogSettings(Section):
     name: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
     """The run's name in trackers and reports. By default it is its folder's name."""
     every: int | None = Field(None, ge=1)
-    """Steps between lines in the trackers, the log file and a redirected terminal; a line holds their mean. By default
-    trackers get every step, and the others a line every 10 seconds. metrics.jsonl always has every step."""
+    """Steps between points in trackers, and between lines in logs; each is a mean. metrics.jsonl keeps every step."""
     file: Location | None = None
     """A file to which the run's messages and warnings are appended, each with its time."""
-    samples: int = Field(3, ge=0, le=64)
-    """How many prompts get a short greedy reply before and after an offline run, for the report. 0 generates none."""
+    samples: int | None = Field(None, ge=0, le=64)
+    """How many prompts the report shows replies to: by default 3, or none in a short run with no held-out rows."""
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

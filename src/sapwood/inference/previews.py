@@ -1,9 +1,71 @@
 """A few short replies from before and after training, for the report."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import torch
+
+from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
+from sapwood.data.records import Record, RowError
 from sapwood.engine.scorer import Scorer
+from sapwood.errors import first_line
+from sapwood.inference.answering import Answerer
+from sapwood.inference.questions import Asker, Question, _records
+
+logger = logging.getLogger(__name__)
+
+PROMPT_TOKENS, REPLY_TOKENS = 1024, 48  # at most
+SHORT_RUN = 20  # steps, below which the replies would be much of a run's time
 
 
-def previews(config: Config, data: Prepared, policy: Scorer) -> list[dict[str, str]]:
-    return []
+class _Silence:
+    def note(self, text: str) -> None: ...
+
+    def progress(self, task: str, done: int, total: int) -> None: ...
+
+
+def previews(config: Config, data: Prepared, policy: Scorer) -> list[dict[str, Any]]:
+    """Greedy, so no random state moves. A failure gives a warning and no replies."""
+    count = _count(config, data)
+    # A sharded model may not fit in one process.
+    if not count or policy.runner.team.shards:
+        return []
+    try:
+        questions = list(islice(_questions(data, count), count))
+        rollout = RolloutSettings(max_new_tokens=REPLY_TOKENS)
+        answerer = Answerer(policy, data.renderer, config.model_copy(update={"rollout": rollout}))
+        with torch.no_grad(), policy.runner.team.gathered():
+            answers = list(answerer.answers(questions, "Sample replies", _Silence()))
+    except Exception as error:
+        logger.warning("The report will lack sample replies: %s. log.samples=0 turns them off.", first_line(error))
+        return []
+    return [
+        {"prompt": question.example.prompt, "reply": answer.text, "finish": answer.finish}
+        for question, answer in zip(questions, answers, strict=True)
+    ]
+
+
+def _count(config: Config, data: Prepared) -> int:
+    assert config.method is not None
+    if data.kind == "prompts" or config.judges_replies or config.method.is_classifier:
+        return 0  # the first two write replies to samples.jsonl, and the last has none
+    if config.log.samples is not None:
+        return config.log.samples
+    steps = config.train.steps or config.train.epochs * len(data.train) / config.train.batch_size
+    return 3 if data.eval or steps >= SHORT_RUN else 0
+
+
+def _questions(data: Prepared, count: int) -> Iterator[Question]:
+    """The earliest held-out rows, or else training rows, that give a prompt. Only those are read again."""
+    examples = data.eval or data.train
+    rows = sorted(set(examples.units.tolist()))[: 4 * count]
+    ask = Asker(data.renderer, min(PROMPT_TOKENS, (data.renderer.context_length or 1 << 30) - REPLY_TOKENS))
+    for row, _, reading, record in islice(_records(examples.table, rows), len(rows)):
+        if isinstance(record, Record):
+            with suppress(RowError):
+                yield Question(row, ask(record, reading.style)[0], reading)

@@ -1,120 +1,178 @@
 """A run on standard error: a progress bar on a terminal, and plain lines elsewhere."""
 
 import logging
-import math
+import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
-from rich.table import Column, Table
-from transformers.utils import logging as transformers_logging
+from rich.table import Column
 
-from sapwood.training.events import Listener
+from sapwood.data.wording import count
+from sapwood.report.figures import Interval, duration, figure, inert, size
+from sapwood.report.history import HELD_OUT, Curves
+from sapwood.report.libraries import quiet_libraries
+from sapwood.report.verdict import concerns, verdict
+from sapwood.training.events import Listener, Plan
 from sapwood.training.folder import is_held_out
 
 HEADLINE = ("loss", "reward", "reward_accuracy", "reward_margin", "kl", "exact_match", "f1", "rougeL", "reply_length")
 SECONDS_BETWEEN_LINES = 10
+TRAINING = "Training"
 
 
-class Terminal(Listener):
-    def __init__(self, console: Console, bars: Progress) -> None:
-        self._console, self._bars = console, bars
-        self._tasks: dict[str, tuple[TaskID, float, int]] = {}  # each with when it began, and how far on
+class Lines(Listener):
+    """Tells of a run in plain lines."""
+
+    def __init__(self, write: Callable[[str, str | None], None]) -> None:
+        self._write = write  # takes a line and its style
+        self._plan: Plan | None = None
+        self._interval: Interval | None = None
+        self._started: dict[str, tuple[float, int]] = {}  # when each task began, and how far on it was
         self._latest = ""
         self._last_line = time.monotonic()
 
-    def note(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+    def note(self, text: str, style: str | None = None) -> None:
+        self._write(inert(text), style)
+
+    def heard(self, record: logging.LogRecord) -> None:
+        prefix, style = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
+        self.note(prefix + record.getMessage(), style)
+
+    def began(self, plan: Plan) -> None:
+        self._plan, train = plan, plan.config.train
+        self._interval = Interval(plan.config.log.every, plan.steps) if plan.config.log.every else None
+        opening = f"Resuming after step {plan.step:,} of" if plan.step else "Training for"
+        self.note(
+            f"{opening} {count(plan.steps, 'step')}, {count(train.batch_size, 'example')} each, "
+            f"at a {train.schedule} rate of {train.learning_rate:g}.",
+            "bold",
+        )
+        self.note(
+            f"{plan.parameters:,} {'adapter ' * plan.has_adapter}parameters are trained, in "
+            f"{plan.config.model.precision} on {plan.device}, on the {'fast' if plan.packed else 'plain'} path. "
+            f"Weights, gradients and optimiser take about {size(plan.memory)}"
+            + (f" in each of {plan.processes} processes." if plan.processes > 1 else ".")
+        )
 
     def progress(self, task: str, done: int, total: int) -> None:
         now = time.monotonic()
-        if task not in self._tasks:
-            self._tasks[task] = self._bars.add_task(task, total=total, status=""), now, done
-        bar, began, first = self._tasks[task]
+        began, first = self._started.setdefault(task, (now, done))
         left = timedelta(seconds=round((now - began) / max(done - first, 1) * (total - done)))
         status = f"{left} left" if done > first else ""
-        if task == "Training":
-            status += f"  {self._latest}"
-        if self._console.is_terminal:
-            self._bars.update(bar, completed=done, status=status)
-            self._bars.start()
-        elif first < done < total and now - self._last_line > SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            self.note(f"{task} {done}/{total}  {status}")
+        self._show(task, done, total, f"{status}  {self._latest}" if task == TRAINING else status)
         if done == total:
-            self._bars.remove_task(self._tasks.pop(task)[0])
+            del self._started[task]
 
-    def make_way(self) -> None:
-        """Takes the bars down until the next progress, since rich sends standard output to its console meanwhile."""
-        self._bars.live.stop()
+    def _show(self, task: str, done: int, total: int, status: str) -> None:
+        is_due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES
+        if is_due and self._started[task][1] < done < total and not (task == TRAINING and self._interval):
+            self._last_line = time.monotonic()
+            self.note(f"{task} {done}/{total}  {status}")
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
         if is_held_out(metrics):
-            self.note(f"Held-out at step {metrics['step']}: {_headline(metrics, 'eval_')}")
-        else:
-            self._latest = _headline(metrics, "")
+            return self.note(f"Held-out at step {metrics['step']}: {_headline(metrics, HELD_OUT)}")
+        self._latest = _headline(metrics, "")
+        if self._interval and (means := self._interval.add(metrics)):
+            self.note(f"Step {metrics['step']}/{self._interval.last}: {_headline(means, '')}")
+        return None
 
     def finished(self, folder: str, metrics: Sequence[Mapping[str, Any]]) -> None:
-        self._bars.stop()
-        if held_out := list(filter(is_held_out, metrics)):
-            table = Table("Held-out", "Before", "After", box=None)
-            for key in held_out[0]:
-                if key != "step":
-                    table.add_row(key.removeprefix("eval_"), *(_number(held_out[i].get(key)) for i in (0, -1)))
-            self._console.print(table)
-        else:
-            self.note(f"Last step: {self._latest}")
-        self.note(f"Saved the model to {folder}/model.")
+        curves = Curves(metrics)
+        result = verdict(curves)
+        self.note("")
+        if any(map(is_held_out, metrics)):
+            rows = [("Held-out", "Before", "After")]
+            rows += [(c.metric, figure(c.metric, c.before, 4), figure(c.metric, c.after, 4)) for c in result.changes]
+            width = max(len(name) for name, _, _ in rows)
+            for index, (name, before, after) in enumerate(rows):
+                self.note(f"{name:<{width}} {before:>10} {after:>10}", None if index else "bold")
+            self.note("")
+        self.note(f"{result.headline} {result.detail}", {"better": "green", "worse": "red"}.get(result.tone))
+        for concern in concerns(curves):
+            self.note(f"{concern.name}. {concern.text}", "yellow")
+        self.note(f"The steps took {duration(curves['seconds'].values.sum())}. Saved the model to {folder}/model.")
+        if (report := Path(folder) / "report.html").is_file():
+            self.note(f"Report: {report}")
+        self.note(f"Next: {self._next_command(shlex.quote(folder))}", "bold")
 
-
-def _number(value: float | None) -> str:
-    return "-" if value is None or math.isnan(value) else f"{value:.4g}"
+    def _next_command(self, folder: str) -> str:
+        assert self._plan is not None and self._plan.config.method is not None
+        if self._plan.config.method.is_classifier:
+            return f"sapwood train method=grpo model=MODEL data=PROMPTS reward={folder}"
+        return f"sapwood generate model={folder}"
 
 
 def _headline(metrics: Mapping[str, Any], prefix: str) -> str:
-    return ", ".join(f"{key} {_number(metrics[prefix + key])}" for key in HEADLINE if prefix + key in metrics)
+    return ", ".join(f"{key} {figure(key, metrics[prefix + key], 4)}" for key in HEADLINE if prefix + key in metrics)
 
 
-class _Messages(logging.Handler):
+class Terminal(Lines):
+    """On a terminal, one bar stands in for the lines of progress. It shows the innermost task."""
+
     def __init__(self, console: Console) -> None:
+        super().__init__(lambda text, style: console.print(text, style=style, soft_wrap=True))
+        columns = (
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            BarColumn(16, table_column=Column(width=16)),
+            MofNCompleteColumn(table_column=Column(no_wrap=True)),
+            TextColumn("{task.fields[status]}", table_column=Column(ratio=1, no_wrap=True, overflow="ellipsis")),
+        )
+        self._bars = Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=2)
+        self._shown: dict[str, TaskID] = {}
+
+    def _show(self, task: str, done: int, total: int, status: str) -> None:
+        if not self._bars.console.is_interactive:
+            return super()._show(task, done, total, status)
+        if task not in self._shown:
+            self._shown[task] = self._bars.add_task(inert(task), total=total, visible=False, status="")
+        self._bars.update(self._shown[task], completed=done, status=status)
+        if done == total:
+            self._bars.remove_task(self._shown.pop(task))
+        for index, bar in enumerate(reversed(self._shown.values())):
+            self._bars.update(bar, visible=index == 0)
+        return self._bars.start() if self._shown else self.make_way()
+
+    def make_way(self) -> None:
+        """Takes the bar down until the next progress, since rich sends standard output to its console meanwhile."""
+        self._bars.live.stop()
+
+
+class _Relay(logging.Handler):
+    def __init__(self, hear: Callable[[logging.LogRecord], None]) -> None:
         super().__init__()
-        self._console = console
+        self._hear = hear
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix, style = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
-        self._console.print(prefix + record.getMessage(), style=style, soft_wrap=True)
+        self._hear(record)
 
 
 @contextmanager
-def terminal() -> Iterator[Terminal]:
-    """Shows Sapwood's events and warnings, and quiets transformers' own notes and bars meanwhile."""
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    columns = (
-        TextColumn("{task.description}", table_column=Column(no_wrap=True)),
-        BarColumn(16, table_column=Column(width=16)),
-        MofNCompleteColumn(table_column=Column(no_wrap=True)),
-        TextColumn("{task.fields[status]}", table_column=Column(ratio=1, no_wrap=True, overflow="ellipsis")),
-    )
-    bars = Progress(
-        *columns, console=console, transient=True, expand=True, refresh_per_second=2, disable=not console.is_terminal
-    )
-    logger, handler = logging.getLogger("sapwood"), _Messages(console)
-    verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity_error()
-    transformers_logging.disable_progress_bar()
+def hearing(hear: Callable[[logging.LogRecord], None]) -> Iterator[None]:
+    """Hands `hear` Sapwood's own messages and warnings."""
+    logger, handler = logging.getLogger("sapwood"), _Relay(hear)
     level = logger.level
     logger.setLevel(level or logging.INFO)
     logger.addHandler(handler)
     try:
-        yield Terminal(console, bars)
+        yield
     finally:
-        bars.stop()
         logger.removeHandler(handler)
         logger.setLevel(level)
-        transformers_logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def terminal() -> Iterator[Terminal]:
+    """Shows Sapwood's events and warnings, and quiets the libraries meanwhile."""
+    shown = Terminal(Console(stderr=True, markup=False, highlight=False, emoji=False))
+    with quiet_libraries(), hearing(shown.heard):
+        try:
+            yield shown
+        finally:
+            shown.make_way()

@@ -1,0 +1,189 @@
+"""What a run's folder says about the run. It needs neither torch nor the model."""
+
+import json
+import mmap
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from itertools import dropwhile, islice, takewhile
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.config.load import read_file
+from sapwood.config.root import Config
+from sapwood.errors import SapwoodError
+from sapwood.report.figures import is_number
+from sapwood.runtime.files import atomic
+from sapwood.training.folder import RunFolder, is_held_out
+
+HELD_OUT = "eval_"
+Line = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One metric's finite values."""
+
+    steps: NDArray[np.float64]
+    values: NDArray[np.float64]
+    is_held_out: bool
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def window(self) -> int:
+        """How many points make up each end. Steps differ in their rows, so one alone says little."""
+        return 1 if self.is_held_out else max(1, len(self) // 10, min(3, len(self) // 2))
+
+    @property
+    def start(self) -> float:
+        return float(self.values[: self.window].mean())
+
+    @property
+    def end(self) -> float:
+        return float(self.values[-self.window :].mean())
+
+
+class Curves:
+    """The lines of metrics.jsonl, by column."""
+
+    def __init__(self, lines: Iterable[Line] = ()) -> None:
+        self._columns: dict[str, tuple[array[float], array[float]]] = {}
+        self.step = 0  # the last one that has ended
+        self.skipped: list[int] = []  # the steps whose loss or gradient was not finite
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: Line) -> None:
+        step = line["step"]
+        if not is_held_out(line):
+            self.step = step
+            if not (is_number(line["loss"]) and is_number(line.get("grad_norm", 0))):
+                self.skipped.append(step)
+            if "tokens_per_second" not in line and line.get("seconds") and line.get("tokens"):
+                line = {**line, "tokens_per_second": line["tokens"] / line["seconds"]}
+        for name, value in line.items():
+            if name != "step" and is_number(value):
+                if name not in self._columns:
+                    self._columns[name] = array("d"), array("d")
+                steps, values = self._columns[name]
+                steps.append(step)
+                values.append(value)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __getitem__(self, name: str) -> Curve:
+        """Empty, and so false, for a metric that the run lacks."""
+        steps, values = self._columns.get(name, ((), ()))
+        return Curve(np.array(steps, dtype=float), np.array(values, dtype=float), name.startswith(HELD_OUT))
+
+
+@dataclass
+class Notes:
+    """What only the running process knew, kept in report.json. A folder may lack it."""
+
+    plan: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    before: list[Line] = field(default_factory=list)  # sample replies
+    after: list[Line] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            saved = json.loads((folder / "report.json").read_bytes())
+            return cls(**{each.name: saved[each.name] for each in fields(cls)})
+        except (OSError, ValueError, KeyError, TypeError):
+            return cls()
+
+    def write(self, folder: Path) -> None:
+        with atomic(folder / "report.json") as draft:
+            draft.write_text(json.dumps(asdict(self), default=str))
+
+
+@dataclass(frozen=True)
+class History:
+    folder: Path
+    settings: Mapping[str, Any]  # as in config.yaml
+    steps: int
+    finished: bool
+    curves: Curves
+    notes: Notes
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not path.is_dir():
+            raise SapwoodError(f"{path} is not a folder. Name a run's folder, such as runs/first.")
+        folder = RunFolder(path)
+        try:
+            status = folder.status()
+        except (OSError, ValueError, TypeError):
+            inner = next(iter(sorted(path.glob("*/status.json"))), None)
+            remedy = f"Did you mean {inner.parent}?" if inner else "Name the output folder of `sapwood train`."
+            raise SapwoodError(f"{path} is not a run's folder: it has no readable status.json. {remedy}") from None
+        settings = _with_defaults(read_file(path / "config.yaml"))
+        lines = (line for line in folder.metrics() if isinstance(line, dict) and is_number(line.get("step")))
+        return cls(path, settings, status.steps, status.finished, Curves(lines), Notes.read(path))
+
+    def setting(self, key: str) -> Any:
+        value: Any = self.settings
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
+
+    @property
+    def name(self) -> str:
+        return str(self.setting("log.name") or self.folder.resolve().name)
+
+    def replies(self) -> tuple[list[Line], list[Line]]:
+        """A few replies from the run's start and from its end, each with its step and its prompt."""
+        count = self.setting("log.samples")
+        count = 3 if count is None else count
+        if self.notes.before or self.notes.after:
+            return self.notes.before[:count], self.notes.after[:count]
+        log = self.folder / "samples.jsonl"
+        if not (count and log.is_file() and log.stat().st_size):
+            return [], []
+        # The file may hold gigabytes, so only its two ends are read.
+        with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            first = list(islice(_replies(iter(text.readline, b"")), count))
+            first = [line for line in first if line["step"] == first[0]["step"]]
+            held_out = bool(first and first[0].get("held_out"))
+            measured = [int(self.curves[name].steps[-1]) for name in self.curves if name.startswith(HELD_OUT)]
+            step = max(measured, default=0) if held_out else self.curves.step
+            if not first or step <= first[0]["step"]:
+                return first, []
+            late = dropwhile(lambda line: line["step"] > step, _replies(_backwards(text)))
+            last = list(takewhile(lambda line: line["step"] == step, late))
+        return first, [line for line in reversed(last) if bool(line.get("held_out")) == held_out][:count]
+
+
+def _with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
+    """A run from an earlier version lacks the newer keys, which would otherwise look like differences."""
+    try:
+        return Config(**saved).record()
+    except SapwoodError:
+        return saved
+
+
+def _backwards(text: mmap.mmap) -> Iterator[bytes]:
+    end = len(text)
+    while end:
+        start = text.rfind(b"\n", 0, end - 1) + 1
+        yield text[start:end]
+        end = start
+
+
+def _replies(lines: Iterable[bytes]) -> Iterator[Line]:
+    for line in lines:
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            continue  # the line that a killed run was writing
+        if isinstance(entry, dict) and "reply" in entry and is_number(entry.get("step")):
+            yield entry

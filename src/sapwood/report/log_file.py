@@ -1,0 +1,49 @@
+"""A run's messages in the file that `log.file` names."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+
+from sapwood.errors import SapwoodError
+from sapwood.report.terminal import Lines
+from sapwood.training.events import Plan
+
+
+class LogFile(Lines):
+    """Lines wait until the run begins: the file may lie in the run's folder, which must be empty until then."""
+
+    def __init__(self, name: str | None, output: Path) -> None:
+        super().__init__(self._append)
+        self._asked = Path(name).expanduser() if name else None
+        self._output = output
+        self._path: Path | None = None
+        self._waiting: list[str] = []
+        if self._asked:
+            nearest = next(path for path in (self._asked, *self._asked.absolute().parents) if os.path.exists(path))  # noqa: PTH110
+            if nearest.is_dir() == (nearest == self._asked) or not os.access(nearest, os.W_OK):
+                raise SapwoodError(f"Cannot write log.file {name}. Name a file in a folder that you can write to.")
+
+    def began(self, plan: Plan) -> None:
+        if plan.config.log.file:  # on a resume it may come from the saved settings
+            self._open(Path(plan.config.log.file).expanduser())
+        super().began(plan)
+
+    def close(self, error: BaseException | None) -> None:
+        asked = self._asked
+        if self._plan is None and asked and not asked.resolve().is_relative_to(self._output.resolve()):
+            self._open(asked)
+        if isinstance(error, Exception):
+            self.note(f"Error: {error if isinstance(error, SapwoodError) else repr(error)}")
+
+    def _open(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
+        self._append("", None)
+
+    def _append(self, text: str, style: str | None) -> None:
+        if text and (self._path or self._plan is None):
+            self._waiting.append(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}\n")
+        if self._path:
+            lines, self._waiting = self._waiting, []
+            with self._path.open("a", encoding="utf-8") as file:
+                file.writelines(lines)

@@ -1,0 +1,173 @@
+"""report.html: one file with no script, which loads nothing."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, Template
+from markupsafe import Markup
+
+from sapwood import __version__
+from sapwood.errors import SapwoodError
+from sapwood.report.charts import chart
+from sapwood.report.figures import duration, figure, inert, size, title
+from sapwood.report.history import HELD_OUT, History, Line
+from sapwood.report.verdict import JUDGED, concerns, verdict
+from sapwood.runtime.files import atomic
+
+MOST_RUNS = 10  # each has a colour in report.css
+LEADING = (*JUDGED, "reward_margin", "logprob_chosen", "logprob_rejected", "reply_length", "kl", "entropy")
+LEADING += ("truncated", "no_signal", "grad_norm", "learning_rate")
+SPEED = ("tokens_per_second", "peak_memory", "mfu")
+UNCHARTED = ("seconds", "tokens", "replies")
+LONGEST_TEXT = 1500  # characters of a prompt or a reply
+
+
+@dataclass(frozen=True)
+class Card:
+    metric: str
+    svg: Markup
+    training: float | None  # the latest values, when there is one run
+    held_out: float | None
+
+
+def report(folders: Sequence[Path], to: Path | None) -> Path:
+    """`sapwood report`. Returns the file that it wrote."""
+    folders = list({folder.expanduser().resolve(): folder.expanduser() for folder in folders}.values())
+    if len(folders) > MOST_RUNS:
+        raise SapwoodError(f"{len(folders)} runs are too many to tell apart on one chart. Name {MOST_RUNS} at most.")
+    runs = [History.read(folder) for folder in folders]
+    path = to.expanduser() if to else (folders[0] if len(runs) == 1 else Path()) / "report.html"
+    if path.is_dir() or not path.parent.is_dir() or path.suffix not in (".html", ".htm"):
+        raise SapwoodError(f"Cannot write the report to {path}. Give --to a .html file in a folder that exists.")
+    write(runs, path)
+    return path
+
+
+def write(runs: Sequence[History], path: Path) -> None:
+    names = [run.name for run in runs]
+    names = [name if names.count(name) == 1 else str(run.folder) for name, run in zip(names, runs, strict=True)]
+    metrics = list(dict.fromkeys(name.removeprefix(HELD_OUT) for run in runs for name in run.curves))
+    leading = [name for name in LEADING if name in metrics]
+    leading[1:1] = [name for name in metrics if name not in LEADING and name.endswith(("_loss", "_accuracy"))][:3]
+    settings = [dict(_flat(run.settings)) for run in runs]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    rows = {key: [each.get(key) for each in settings] for key in keys}
+    html = _template().render(
+        version=__version__,
+        runs=[_view(run, name) for run, name in zip(runs, names, strict=True)],
+        curves=_cards(runs, leading),
+        more_curves=_cards(runs, [name for name in metrics if name not in (*leading, *SPEED, *UNCHARTED)]),
+        speed_curves=_cards(runs, [name for name in SPEED if name in metrics]),
+        differences={key: row for key, row in rows.items() if len(set(row)) > 1 and key != "output"},
+        shared={key: row[0] for key, row in rows.items() if len(set(row)) == 1},
+    )
+    with atomic(path) as draft:
+        draft.write_text(html, encoding="utf-8")
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("sapwood.report"),
+        autoescape=True,
+        finalize=lambda value: inert(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"figure": figure, "title": title}
+    return environment.get_template("report.html")
+
+
+def _view(run: History, name: str) -> dict[str, Any]:
+    sources = run.setting("data.train")
+    paths = [_value(each.get("path")) for each in sources] if isinstance(sources, list) else [_value(sources)]
+    return {
+        "name": name,
+        "method": run.setting("method.name"),
+        "model": run.setting("model.name"),
+        "sources": ", ".join(paths),
+        "progress": f"Finished, {run.steps:,} steps" if run.finished else f"Step {run.curves.step:,} of {run.steps:,}",
+        "verdict": verdict(run.curves),
+        "concerns": concerns(run.curves),
+        "warnings": run.notes.warnings,
+        "data": run.notes.data,
+        "replies": list(_exchanges(*run.replies())),
+        "speed": dict(_speed(run)),
+    }
+
+
+def _cards(runs: Sequence[History], metrics: Sequence[str]) -> list[Card]:
+    cards = []
+    for metric in metrics:
+        curves = [(run.curves[metric], run.curves[HELD_OUT + metric]) for run in runs]
+        if any(len(curve) > 1 for pair in curves for curve in pair):
+            latest = (float(curve.values[-1]) if curve and len(runs) == 1 else None for curve in curves[0])
+            cards.append(Card(metric, chart(metric, curves), *latest))
+    return cards
+
+
+def _speed(run: History) -> Iterator[tuple[str, str]]:
+    curves, plan = run.curves, run.notes.plan
+    if seconds := curves["seconds"]:
+        yield "Time in steps", duration(seconds.values.sum())
+        yield "Median step", duration(float(np.median(seconds.values)))
+        yield "Tokens run", f"{curves['tokens'].values.sum():,.0f}"
+    for metric in ("tokens_per_second", "mfu"):
+        if curve := curves[metric]:
+            yield title(metric), figure(metric, float(np.median(curve.values)))
+    if memory := curves["peak_memory"]:
+        yield "Peak memory", size(memory.values.max())
+    if plan:
+        yield "Weights and optimiser", size(plan["memory"])
+        yield "Trained parameters", f"{plan['parameters']:,}"
+        yield "Hardware", f"{plan['processes']} × {plan['device'].upper()}, {run.setting('model.precision')}"
+
+
+def _exchanges(before: Sequence[Line], after: Sequence[Line]) -> Iterator[dict[str, Any]]:
+    """Each prompt with its replies. Held-out prompts recur, and those of two training steps do not."""
+    by_prompt: dict[str, dict[str, Any]] = {}
+    for pair in zip_longest(before, after):
+        for side, line in zip(("Before", "After"), pair, strict=True):
+            if line:
+                turns = _turns(line.get("prompt"))
+                exchange = by_prompt.setdefault(repr(turns), {"turns": turns, "replies": []})
+                exchange["replies"].append({**line, "side": side, "reply": _shorten(str(line["reply"]))})
+    return iter(by_prompt.values())
+
+
+def _turns(prompt: Any) -> list[tuple[str, str]]:
+    if not isinstance(prompt, list):
+        return [("", _shorten(str(prompt)))]
+    return [(str(turn.get("role", "")), _shorten(_content(turn.get("content")))) for turn in prompt[-4:]]
+
+
+def _content(content: Any) -> str:
+    if isinstance(content, list):
+        parts = (part if isinstance(part, dict) else {"text": part} for part in content)
+        return " ".join(str(part.get("text") or f"[{part.get('type', 'image')}]") for part in parts)
+    return "" if content is None else str(content)
+
+
+def _shorten(text: str, most: int = LONGEST_TEXT) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+def _flat(settings: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(settings, Mapping) and settings:
+        for name, value in settings.items():
+            yield from _flat(value, f"{key}.{name}" if key else str(name))
+    elif isinstance(settings, list) and settings and all(isinstance(each, Mapping) for each in settings):
+        for index, each in enumerate(settings):
+            yield from _flat(each, key if len(settings) == 1 else f"{key}[{index}]")
+    else:
+        yield key, _value(settings)
+
+
+def _value(value: Any) -> str:
+    return _shorten(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str), 300)

@@ -1,0 +1,63 @@
+"""Keeps a run's report.html up to date."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sapwood.report import data_summary, page
+from sapwood.report.history import History, Notes
+from sapwood.training.events import Listener, Plan
+
+MOST_WARNINGS = 30
+
+
+class Recorder(Listener):
+    """Its curves grow a line at a time, so a checkpoint late in a long run reads nothing again."""
+
+    def __init__(self) -> None:
+        self._run: History | None = None
+        self._notes = Notes()
+        self._is_stale = False
+
+    def heard(self, record: logging.LogRecord) -> None:
+        warnings, text = self._notes.warnings, record.getMessage()
+        if record.levelno >= logging.WARNING and text not in warnings and len(warnings) < MOST_WARNINGS:
+            warnings.append(text)
+
+    def began(self, plan: Plan) -> None:
+        run, notes = History.read(plan.folder), self._notes
+        if plan.step:
+            notes.before, notes.warnings = run.notes.before, list(dict.fromkeys(run.notes.warnings + notes.warnings))
+        notes.plan = {key: getattr(plan, key) for key in ("parameters", "memory", "device", "processes")}
+        self._run = replace(run, notes=notes)
+        notes.data = data_summary.summary(plan.data)
+        notes.write(plan.folder)
+
+    def measured(self, metrics: Mapping[str, Any]) -> None:
+        if self._run:
+            self._run.curves.add(metrics)
+            self._is_stale = True
+
+    def previewed(self, step: int, replies: Sequence[Mapping[str, Any]]) -> None:
+        setattr(self._notes, "after" if step else "before", [{**reply, "step": step} for reply in replies])
+
+    def saved(self, step: int) -> None:
+        if self._run and step < self._run.steps:  # after the last step comes `finished`
+            self._write()
+
+    def finished(self, folder: str, metrics: Sequence[Mapping[str, Any]]) -> None:
+        if self._run:
+            self._run = replace(self._run, finished=True)
+            self._write()
+
+    def close(self, error: BaseException | None) -> None:
+        """The curves of a run that failed often say why."""
+        if self._is_stale and self._run and self._run.curves.step:
+            self._write()
+
+    def _write(self) -> None:
+        assert self._run is not None
+        self._is_stale = False
+        self._notes.write(self._run.folder)
+        page.write([self._run], self._run.folder / "report.html")

@@ -1,0 +1,115 @@
+"""Sends a run's metrics to TensorBoard and to Weights & Biases."""
+
+import logging
+import os
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from sapwood.errors import require
+from sapwood.report.figures import Interval, is_number
+from sapwood.report.history import HELD_OUT
+from sapwood.training.events import Listener, Plan
+from sapwood.training.folder import is_held_out
+
+logger = logging.getLogger(__name__)
+
+
+class Tracker(Listener, ABC):
+    """It starts once the plan is known, because a resumed run takes `log` from its saved settings."""
+
+    name: str  # in log.trackers, and of its extra and its module
+    _interval: Interval | None = None
+
+    @classmethod
+    def check(cls) -> None:
+        require(cls.name, cls.name, f"log.trackers={cls.name}")
+
+    def began(self, plan: Plan) -> None:
+        if self.name in plan.config.log.trackers:
+            self.check()
+            self._open(plan)
+            self._interval = Interval(plan.config.log.every or 1, plan.steps)
+
+    def measured(self, metrics: Mapping[str, Any]) -> None:
+        if self._interval is None:
+            return
+        if is_held_out(metrics):
+            values = {f"eval/{name.removeprefix(HELD_OUT)}": value for name, value in metrics.items() if name != "step"}
+        else:
+            values = {f"train/{name}": value for name, value in self._interval.add(metrics).items()}
+        if values := {name: value for name, value in values.items() if is_number(value)}:
+            self._send(metrics["step"], values)
+
+    def close(self, error: BaseException | None) -> None:
+        if self._interval is not None:
+            self._close(failed=error is not None)
+
+    @abstractmethod
+    def _open(self, plan: Plan) -> None: ...
+
+    @abstractmethod
+    def _send(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    @abstractmethod
+    def _close(self, failed: bool) -> None: ...
+
+
+class TensorBoard(Tracker):
+    name = "tensorboard"
+
+    def _open(self, plan: Plan) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # TensorBoard names a run after its folder.
+        folder = plan.folder / "tensorboard" / re.sub(r"[^\w.-]+", "-", plan.config.log.name or "").strip(".")
+        # A stopped run may have logged steps beyond its checkpoint, which are now run again.
+        self._writer = SummaryWriter(str(folder), purge_step=plan.step + 1 if plan.step else 0, flush_secs=10)
+        settings = yaml.safe_dump(plan.config.record(), sort_keys=False)
+        self._writer.add_text("settings", "".join(f"    {line}\n" for line in settings.splitlines()), plan.step)
+
+    def _send(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def _close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases(Tracker):
+    name = "wandb"
+
+    def _open(self, plan: Plan) -> None:
+        import wandb
+
+        log, saved_id = plan.config.log, plan.folder / "wandb" / "run-id"
+        if not (plan.step and saved_id.is_file()):
+            saved_id.parent.mkdir(exist_ok=True)
+            saved_id.write_text(uuid.uuid4().hex[:12])
+        self._run = wandb.init(
+            project=log.project or os.environ.get("WANDB_PROJECT") or "sapwood",
+            entity=log.entity,
+            name=log.name or plan.folder.resolve().name,
+            id=saved_id.read_text(),
+            resume="allow",
+            reinit="create_new",  # the calling program may have a run of its own
+            dir=str(plan.folder),
+            settings=wandb.Settings(silent=True, console="off", save_code=False, disable_git=True),
+        )
+        self._run.config.update(plan.config.record(), allow_val_change=True)
+        # W&B's own step never goes back, and a resumed run's does.
+        self._run.define_metric("*", step_metric="step")
+        logger.info("Weights & Biases: %s", f"offline, in {saved_id.parent}" if self._run.offline else self._run.url)
+
+    def _send(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def _close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+TRACKERS: dict[str, type[Tracker]] = {each.name: each for each in (TensorBoard, WeightsAndBiases)}
