@@ -14,12 +14,16 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from sapwood.engine.explicit import Tile, attend_explicitly
 from sapwood.engine.seam import Layer, Window
+from sapwood.runtime.device import send
 from sapwood.trees.pack import Pack
 
 SHORT_BLOCK = 96  # short spans share a block of up to this many tokens, to save on kernel launches
 LONG_BLOCK = 512  # the most queries in a block that needs a mask
 LARGE_MASK = 1 << 19  # a block with more query-key pairs than this keeps nothing for the backward pass
+SHALLOW = 320  # on a CPU, a pack whose mean depth is under this keeps its weights, in tiles of TILE queries
+TILE = 64
 
 
 @dataclass(frozen=True)
@@ -44,18 +48,26 @@ class PackAttention:
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
         self.pack = pack
-        self.depths = torch.from_numpy(pack.depths).to(device)
-        self._ends = torch.from_numpy(pack.ends).to(device)
+        self.depths = send(pack.depths, device)
+        self.used = False
+        self._ends = send(pack.ends, device)
         self._deepest = int(pack.depths.max())
+        self._is_shallow = device.type == "cpu" and pack.depths.mean() < SHALLOW
         self._plans: dict[tuple[Window | None, bool], Plan] = {}
-
-    @property
-    def used(self) -> bool:
-        return bool(self._plans)
+        self._tiles: dict[tuple[Window | None, int], list[Tile]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        self.used = True
         window = layer.window if layer.window and layer.window.size <= self._deepest else None
-        fused = not layer.softcap and layer.sinks is None
+        return self._attend(query, key, value, layer, window)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, window: Window | None) -> Tensor:
+        fused = layer.is_plain
+        if self._is_shallow and fused and not layer.dropout:
+            kind = window, query.shape[1] // key.shape[1]
+            if kind not in self._tiles:
+                self._tiles[kind] = list(self._tile(*kind))
+            return attend_explicitly(query, key, value, layer.scale, self._tiles[kind])
         if (window, fused) not in self._plans:
             self._plans[window, fused] = self._plan(window, fused, query.dtype)
         plan = self._plans[window, fused]
@@ -66,7 +78,7 @@ class PackAttention:
         outputs = []
         for block, q, k, v in zip(plan.blocks, queries, keys, values, strict=True):
             if block.recomputed:
-                attend = partial(self._gather_and_attend, block, layer, window, fused)
+                attend = partial(self._gather_and_attend, block, layer, window)
                 outputs.append(checkpoint(attend, q, key, value, use_reentrant=False))
             elif block.causal:
                 # Blank queries in the ancestors' places line the span up with the kernel's own causal rule.
@@ -75,6 +87,13 @@ class PackAttention:
             else:
                 outputs.append(_fused(q, k, v, layer, plan.biases[block.queries]))
         return torch.cat(outputs)
+
+    def _tile(self, window: Window | None, repeats: int) -> Iterator[Tile]:
+        for start in range(0, len(self.pack), TILE):
+            queries = range(start, min(start + TILE, len(self.pack)))
+            block = Block(queries, self._keys(queries, window), causal=False, recomputed=False)
+            bias = _bias(self._visible(block, window), torch.float32).repeat_interleave(repeats, 0)
+            yield Tile(slice(queries.start, queries.stop), block.keys, bias)
 
     def _plan(self, window: Window | None, fused: bool, dtype: torch.dtype) -> Plan:
         blocks = list(self._blocks(window, fused))
@@ -89,12 +108,16 @@ class PackAttention:
             length = len(stretch) if causal else LONG_BLOCK
             for offset in range(0, len(stretch), length):
                 queries = stretch[offset : offset + length]
-                keys = np.concatenate([self.pack.ancestors(queries.start), np.arange(queries.start, queries.stop)])
-                if window is not None:
-                    shallowest = self.pack.depths[queries.start : queries.stop].min()
-                    keys = keys[self.pack.depths[keys] > shallowest - window.size]
+                keys = self._keys(queries, window)
                 recomputed = not causal and (not fused or len(queries) * len(keys) > LARGE_MASK)
-                yield Block(queries, torch.from_numpy(keys).to(self.depths.device), bool(causal), recomputed)
+                yield Block(queries, keys, bool(causal), recomputed)
+
+    def _keys(self, queries: range, window: Window | None) -> Tensor:
+        keys = np.concatenate([self.pack.ancestors(queries.start), np.arange(queries.start, queries.stop)])
+        if window is not None:
+            shallowest = self.pack.depths[queries.start : queries.stop].min()
+            keys = keys[self.pack.depths[keys] > shallowest - window.size]
+        return send(keys, self.depths.device)
 
     def _visible(self, block: Block, window: Window | None) -> Tensor:
         """[queries, keys]"""
@@ -105,21 +128,21 @@ class PackAttention:
         return visible
 
     def _gather_and_attend(
-        self,
-        block: Block,
-        layer: Layer,
-        window: Window | None,
-        fused: bool,
-        q: Tensor,
-        key: Tensor,
-        value: Tensor,
+        self, block: Block, layer: Layer, window: Window | None, q: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        k, v, visible = key[block.keys], value[block.keys], self._visible(block, window)
-        if fused:
-            return _fused(q, k, v, layer, _bias(visible, q.dtype))
-        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
-        weights = layer.weights(torch.einsum("qhd,khd->hqk", q, k), visible)
-        return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v)
+        k, v = key.index_select(0, block.keys), value.index_select(0, block.keys)
+        return attend(q, k, v, layer, self._visible(block, window))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, visible: Tensor | None) -> Tensor:
+    """Attention over [tokens, heads, head size]. With no `visible` [queries, keys], it is causal and square."""
+    if layer.is_plain:
+        return _fused(q, k, v, layer, None if visible is None else _bias(visible, q.dtype))
+    if visible is None:
+        visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril()
+    k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
+    weights = layer.weights(torch.einsum("qhd,khd->hqk", q, k), visible)
+    return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v)
 
 
 def _merge_short(spans: list[range]) -> list[tuple[range, bool]]:

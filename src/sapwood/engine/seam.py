@@ -37,6 +37,12 @@ class Layer:
     softcap: float | None
     sinks: Tensor | None  # [heads]
     dropout: float
+    owner: object = None  # the attention module, which tells one layer from another
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its weights are a softmax of scaled dot products, and no more."""
+        return not self.softcap and self.sinks is None
 
     def weights(self, logits: Tensor, visible: Tensor) -> Tensor:
         """Attention weights from raw dot products [batch, heads, queries, keys]."""
@@ -97,7 +103,7 @@ def _attend(
         if isinstance(option, Tensor) and name not in ("position_ids", "cache_position"):
             raise Unsupported(f"its attention takes a tensor called {name}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer = Layer(scale, attention_mask.window, softcap, s_aux, dropout)
+    layer = Layer(scale, attention_mask.window, softcap, s_aux, dropout, module)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return sapwood_attention(query, key, value, layer).unsqueeze(0), None
 

@@ -3,7 +3,9 @@
 import os
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from sapwood.config.model import ModelSettings
 from sapwood.errors import SapwoodError
@@ -36,6 +38,13 @@ def _own_gpu(local_rank: int) -> torch.device:
         raise SapwoodError(f"This node has more processes than its {count} GPUs. Lower torchrun's --nproc-per-node.")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """`values` on `device`. An ordinary copy to a GPU would first wait for all the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    is_upload = device.type == "cuda" and tensor.is_cpu
+    return tensor.pin_memory().to(device, non_blocking=True) if is_upload else tensor.to(device)
 
 
 def has_bf16(device: torch.device) -> bool:
