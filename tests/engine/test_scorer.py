@@ -40,6 +40,7 @@ def test_every_family_matches_a_plain_forward(name, caplog):
 @pytest.mark.parametrize("seed", range(6))
 def test_every_way_of_cutting_blocks_gives_the_same_result(name, seed, monkeypatch):
     rng = np.random.default_rng(seed)
+    monkeypatch.setattr(attention, "SHALLOW", 0)
     monkeypatch.setattr(attention, "SHORT_BLOCK", int(rng.choice([1, 10, 40])))
     monkeypatch.setattr(attention, "LONG_BLOCK", int(rng.choice([3, 16])))
     monkeypatch.setattr(attention, "LARGE_MASK", int(rng.choice([0, 60, 9999])))
@@ -106,10 +107,12 @@ def test_the_head_sees_each_trained_position_once_and_in_chunks():
     model.lm_head.register_forward_hook(lambda module, inputs, output: shapes.append(tuple(output.shape)))
     prompt = range(10, 40)
     scorer.table([Tree((Branch.reply(prompt, [1, 2, 3, 4]), Branch.reply(prompt, [5, 6, 7])))])
-    assert shapes == [(4, VOCABULARY), (2, VOCABULARY)]
+    assert shapes == [(2, VOCABULARY), (4, VOCABULARY)]
 
 
-def test_a_large_group_needs_no_square_mask(monkeypatch):
+@pytest.mark.parametrize("shallow", [0, attention.SHALLOW])
+def test_a_large_group_needs_no_square_mask(shallow, monkeypatch):
+    monkeypatch.setattr(attention, "SHALLOW", shallow)
     scorer, sizes, bias = Scorer(make_runner(make_model()), 9999), [], attention._bias
     monkeypatch.setattr(attention, "_bias", lambda seen, dtype: sizes.append(seen.numel()) or bias(seen, dtype))
     tree = Tree(tuple(Branch.reply([3] * 50, [first] * 20) for first in range(4, 204)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from sapwood.engine.fused_head import Chunk, Reading, read_fused
+from sapwood.runtime.device import send
+from sapwood.runtime.products import is_plain_linear
 from sapwood.trees.pack import Indices
 
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}  # the default chunk holds this many logits
@@ -35,6 +38,13 @@ class Head:
         scale /= getattr(config, "logits_scaling", None) or 1.0
         softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         return cls(model.get_output_embeddings(), scale, softcap)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the logits are a multiple of `states @ weight.T`, with no hook that expects to see them."""
+        layer = self.projection
+        is_hooked = layer._forward_hooks or layer._forward_pre_hooks
+        return is_plain_linear(layer) and layer.bias is None and not (self.softcap or is_hooked)
 
     def __call__(self, states: Tensor) -> Tensor:
         with self.weights():
@@ -85,24 +95,48 @@ def read_targets(
     chunk_size: int,
     temperature: float,
     statistics: dict[str, Statistic],
+    slopes: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """For each target `i`, `logp` of `tokens[i]` at `states[sources[i]]`, and each of `statistics` there."""
+    """For each target `i`, `logp` of `tokens[i]` at `states[sources[i]]`, and each of `statistics` there.
 
-    def read(chunk: slice, rows: Tensor, columns: Tensor, part: Tensor) -> Tensor:
-        logp = head.log_softmax(part, temperature)
-        return torch.stack([logp[rows, columns], *(each(logp, chunk)[rows] for each in statistics.values())])
+    `slopes` [targets] promises the gradient that one backward pass will bring to `logp`.
+    """
+    pairs, restore = np.unique(sources.astype(np.int64) << 32 | tokens, return_inverse=True)
+    positions = pairs >> 32
+    # The backward pass starts with the last chunk, so that one is kept, and is the full one.
+    bounds = [0, *range(len(states), 0, -chunk_size)[::-1]] if len(states) else [0, 0]
+    firsts = np.searchsorted(positions, bounds).tolist()
+    chunks = [Chunk(slice(*a), slice(*b)) for a, b in zip(pairwise(bounds), pairwise(firsts), strict=True)]
+    rows, columns, restore = (send(each, states.device) for each in (positions, pairs & 0xFFFFFFFF, restore))
+    if statistics or not head.is_linear:
+        results = _read_by_autograd(head, states, rows, columns, chunks, temperature, list(statistics.values()))
+        return dict(zip(["logp", *statistics], results.index_select(1, restore), strict=True))
+    slopes = None if slopes is None else slopes.new_zeros(len(pairs)).index_add_(0, restore, slopes)
+    banned = dict.fromkeys(head.banned, BANNED_LOGIT / head.scale)
+    reading = Reading(rows, columns, chunks, head.scale / temperature, banned, slopes)
+    with head.weights():
+        return {"logp": read_fused(states, head.projection.weight, reading).index_select(0, restore)}
 
-    order = np.argsort(sources, kind="stable")
-    sorted_sources = sources[order]
-    rows, columns, restore = torch.from_numpy(
-        np.stack([sorted_sources % chunk_size, tokens[order], np.argsort(order)])
-    ).to(states.device)
+
+def _read_by_autograd(
+    head: Head,
+    states: Tensor,
+    sources: Tensor,
+    tokens: Tensor,
+    chunks: list[Chunk],
+    temperature: float,
+    statistics: list[Statistic],
+) -> Tensor:
+    """[1 + statistics, targets], for any head. Every chunk but the last is computed again in the backward pass."""
+
+    def read(chunk: Chunk, part: Tensor) -> Tensor:
+        logp, rows = head.log_softmax(part, temperature), sources[chunk.targets] - chunk.positions.start
+        own = logp[rows, tokens[chunk.targets]]
+        return torch.stack([own, *(each(logp, chunk.positions)[rows] for each in statistics)])
+
     results = []
-    for index, part in enumerate(states.split(chunk_size)):
-        chunk = slice(index * chunk_size, (index + 1) * chunk_size)
-        first, last = np.searchsorted(sorted_sources, [chunk.start, chunk.stop])
-        run = partial(read, chunk, rows[first:last], columns[first:last])
-        # The backward pass starts with the last chunk, so keeping that one costs no more than computing it again.
-        keep = chunk.stop >= len(states) or not torch.is_grad_enabled()
-        results.append(run(part) if keep else checkpoint(run, part, use_reentrant=False))
-    return dict(zip(["logp", *statistics], torch.cat(results, 1)[:, restore], strict=True))
+    parts = states.split([chunk.positions.stop - chunk.positions.start for chunk in chunks])
+    for chunk, part in zip(chunks, parts, strict=True):
+        keep = chunk is chunks[-1] or not torch.is_grad_enabled()
+        results.append(read(chunk, part) if keep else checkpoint(read, chunk, part, use_reentrant=False))
+    return torch.cat(results, 1)

@@ -1,0 +1,97 @@
+"""Matrix products on a CPU. Each choice goes by the hardware and never by a timing, so a resumed run repeats it."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.runtime.device import has_bf16
+
+SMALL = 1 << 16  # under this many numbers in a weight, oneDNN's overhead outweighs its gain
+PACKED_SHARE = 1 / 8  # of the machine's memory, the most that goes to a second copy of the weights
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, with no gradient. For a weight as large as the head's, oneDNN is a third faster than MKL."""
+    return _onednn(inputs, weight) if inputs.dtype == torch.float32 and _suits_onednn(weight) else inputs @ weight.T
+
+
+@contextmanager
+def packed_weights(model: nn.Module) -> Iterator[None]:
+    """Within the block, linear layers read a copy of their weights in oneDNN's own layout, and take no gradient.
+
+    A product with a few rows, as in decoding, otherwise spends much of its time rearranging the weight.
+    """
+    layers = [each for each in model.modules() if is_plain_linear(each) and _suits_onednn(each.weight)]
+    if not layers or sum(layer.weight.nbytes for layer in layers) > PACKED_SHARE * _memory():
+        yield
+        return
+    with ExitStack() as stack:
+        for layer in layers:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
+            vars(layer)["forward"] = partial(_onednn, weight=packed, bias=layer.bias)
+            stack.callback(delattr, layer, "forward")
+        yield
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether it is `nn.Linear` itself, not adapted, quantised, split among processes or moved between devices."""
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
+
+
+@contextmanager
+def fast_products(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
+    """Within the block, float32 products take the device's quickest way."""
+    with ExitStack() as stack:
+        if device.type == "cuda" and tf32:
+            stack.enter_context(float32_as("tf32"))
+        if device.type == "cpu" and _is_slighted_by_mkl():
+            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
+                library.impl("mm", _mm, "CPU")
+        yield
+
+
+@contextmanager
+def float32_as(precision: str) -> Iterator[None]:
+    """How CUDA multiplies float32: `ieee` or `tf32`."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def _is_slighted_by_mkl() -> bool:
+    """MKL, which is torch's default, leaves AVX-512 unused on AMD's processors. oneDNN uses it."""
+    if not (torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return False
+    return "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    fits = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0] and left.numel()
+    if not (fits and left.dtype == right.dtype == torch.float32 and _suits_onednn(right)):
+        return torch.mm(left, right, out=left.new_empty(0))  # `out` selects torch's own kernel
+    return _onednn(left, right.T if right.is_contiguous() else right.T.contiguous())
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    if not (weight.is_cpu and weight.numel() >= SMALL and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return has_bf16(weight.device)
+    return weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
