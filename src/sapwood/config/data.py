@@ -16,7 +16,7 @@ from sapwood.errors import suggest
 
 ROLES = (
     *("messages", "prompt", "question", "input", "completion", "chosen", "rejected", "label"),
-    *("completions", "score", "scores", "system", "history", "tools", "text"),
+    *("completions", "score", "scores", "system", "history", "tools", "text", "images"),
 )
 """The parts of a row that `columns` can assign."""
 
@@ -77,6 +77,23 @@ Function = Annotated[
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
+class ImageBudget(Section):
+    """How many tokens a row's images may take. Images are shrunk to fit, and never enlarged for it."""
+
+    short_form = "each"
+
+    each: int | None = Field(None, gt=0)
+    """The most tokens for one image, not counting its delimiters. By default, what the model's processor gives it."""
+    total: int | None = Field(None, gt=0)
+    """The most tokens for all the images of a row, which are scaled alike to fit."""
+    first: int | None = Field(None, gt=0)
+    """Sets a row's first image apart, with this many tokens of its own. `each` and `total` then apply to the others."""
+
+    def over(self, defaults: "ImageBudget") -> "ImageBudget":
+        """This budget, with what it leaves open taken from `defaults`."""
+        return defaults.model_copy(update=self.model_dump(exclude_none=True))
+
+
 class Reading(Section):
     """How rows are read. Set under `data`, these apply to every source that does not set its own."""
 
@@ -100,6 +117,8 @@ class Reading(Section):
     """Builds the prompt from a row's columns, as in `"Translate into {language}: {sentence}"`."""
     style: Literal["chat", "plain"] | None = None
     """Whether rows made of strings go through the chat template. By default their shape decides."""
+    image_root: Location | None = None
+    """The folder from which images' relative paths resolve. By default it is the folder of their data file."""
 
     @field_validator("encoding")
     @classmethod
@@ -198,6 +217,10 @@ class DataSettings(Reading):
     """Variables for the chat template, such as `enable_thinking`."""
     allow_control_tokens: bool = False
     """Whether text that spells a control token, such as `<|im_end|>`, becomes that token."""
+    image_tokens: ImageBudget = ImageBudget()
+    """How many tokens a row's images may take: a number for each image, or `{each: ..., total: ...}`."""
+    allow_image_urls: bool = False
+    """Whether an image that a row gives as an HTTP or HTTPS address is downloaded. Otherwise it is an error."""
     skip_malformed: bool = False
     """Whether a malformed row is dropped and counted. Otherwise it stops the run."""
     workers: int = Field(1, gt=0, le=256)

@@ -18,6 +18,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from sapwood.data.encoding import Job
+from sapwood.data.images.finding import are_unchanged
 from sapwood.data.reading.rows import RawRow
 from sapwood.data.reading.sources import Rows
 from sapwood.data.store import Chunk, Store, Summary, write_store
@@ -37,12 +38,12 @@ def open_store(rows: Rows, job: Job, *, workers: int, cached: bool) -> Store:
         with tempfile.TemporaryDirectory(prefix="sapwood-", ignore_cleanup_errors=True) as scratch:
             return _build(Path(scratch) / "trees", rows, job, workers)
     folder = cache_folder("trees") / _key(rows, job)
-    if (store := _open(folder)) is not None:
+    if (store := _open(folder, job)) is not None:
         return store
     try:
         # Processes that start together wait for the first, and then find its work.
         with FileLock(folder.with_suffix(".lock")):
-            if (store := _open(folder)) is not None:
+            if (store := _open(folder, job)) is not None:
                 return store
             for stale in [folder, *folder.parent.glob(f".{folder.name}.*.partial")]:
                 shutil.rmtree(stale, ignore_errors=True)
@@ -54,11 +55,14 @@ def open_store(rows: Rows, job: Job, *, workers: int, cached: bool) -> Store:
         ) from error
 
 
-def _open(folder: Path) -> Store | None:
+def _open(folder: Path, job: Job) -> Store | None:
     try:
-        return Store(folder)
+        store = Store(folder)
     except (OSError, ValueError, KeyError, TypeError):
         return None
+    # The key covers the rows, but which image files they name is known only once they have been read.
+    files, folders = store.summary.image_files, tuple(store.summary.image_folders)
+    return store if not files or (folders == job.finder.folders and are_unchanged(files)) else None
 
 
 @cache
@@ -68,7 +72,7 @@ def _code_key() -> str:
 
 
 def _key(rows: Rows, job: Job) -> str:
-    options = (job.kind, job.max_length, job.reserve, job.truncation, job.skip_malformed)
+    options = (job.kind, job.max_length, job.reserve, job.truncation, job.skip_malformed, job.finder.allow_urls)
     renderer = (job.renderer.fingerprint, job.renderer.has_chat_template)
     return digest(_code_key(), rows.content_key, repr((renderer, job.reading, options)))
 

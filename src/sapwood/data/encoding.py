@@ -1,16 +1,21 @@
 """The work done for each row: recognise it, convert it, render it and encode it for the store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from sapwood.config.data import Reading
+from sapwood.data.images.finding import Finder
+from sapwood.data.images.imager import SUPPORTED
+from sapwood.data.marks import IMAGES, without_unused_images
 from sapwood.data.reading.rows import RawRow, place
-from sapwood.data.records import Example, Kind, Record, RowError, Tokens
+from sapwood.data.records import Example, Kind, LeftOut, Record, RowError, Tokens
 from sapwood.data.rendering import Rendered, Renderer
-from sapwood.data.shapes.convert import NOTES, WORDS, LeftOut, convert
+from sapwood.data.rendering.images import as_parts
+from sapwood.data.shapes.convert import NOTES, WORDS, convert
 from sapwood.data.shapes.doubts import doubts
 from sapwood.data.shapes.fields import Fields
+from sapwood.data.shapes.images import MARKER
 from sapwood.data.shapes.recognise import UNANSWERED, Shaped, recognise
 from sapwood.data.store import Chunk, Encoded, Summary, encode, encode_dropped
 from sapwood.data.wording import printable
@@ -34,10 +39,11 @@ class Job:
     reserve: int
     truncation: Literal["truncate", "drop"]
     skip_malformed: bool
+    finder: Finder
 
     def __call__(self, rows: Sequence[RawRow]) -> Chunk:
         summary = Summary()
-        read = [self.read(row, summary) for row in rows]
+        read = [self._with_images_found(row, self.read(row, summary), summary) for row in rows]
         records = [record for record in read if isinstance(record, Record)]
         limit = self.max_length - self.reserve
         rendered = iter(self.renderer.render(records, self.kind, max_length=limit, truncation=self.truncation))
@@ -63,17 +69,38 @@ class Job:
             if shaped.shape == UNANSWERED and self.kind != "prompts":
                 return LeftOut("it has no assistant turn to train")
             self._check_like_the_rest(shaped)
-            record = convert(shaped, self.kind)
+            latent = self.renderer.latent
+            record = convert(shaped, self.kind, require_observation=bool(latent and latent.require_observation))
         except RowError as error:
             return error
         self._describe(row, fields, shaped, summary)
-        return record
+        return without_unused_images(record) if isinstance(record, Record) else record
+
+    def _with_images_found(
+        self, row: RawRow, record: Record | LeftOut | RowError, summary: Summary
+    ) -> Record | LeftOut | RowError:
+        if not isinstance(record, Record) or not record.images:
+            return record
+        if self.renderer.imager is None:
+            raise SapwoodError(
+                f"{printable(place(self.names[row.file], row.number, row.line))}: it has an image, and the model takes "
+                f"none. Use a model of the {SUPPORTED} family, or leave the images out with data.columns.images=null "
+                "or data.transform."
+            )
+        summary.image_folders = list(self.finder.folders)
+        try:
+            found = {
+                mark: self.finder.find(image, row.file, summary.image_files) for mark, image in record.images.items()
+            }
+        except RowError as error:
+            return error
+        return replace(record, images=found)
 
     def _check_like_the_rest(self, shaped: Shaped) -> None:
         """A row that has lost a field, such as its label, must not pass as a row of another shape."""
         if self.kind == "prompts" or self.holds in (None, shaped.kind):
             return
-        if self.holds == "supervised" and shaped.kind != "prompts":
+        if self.holds in ("supervised", "latent") and shaped.kind != "prompts":
             return
         lacking = {"pairs": "'chosen' and 'rejected'", "labelled": "'label'", "scored": "'score'"}
         needs = lacking.get(self.holds or "") if shaped.kind != "prompts" or self.holds == "pairs" else None
@@ -88,7 +115,7 @@ class Job:
             summary.columns.update({name: False for name in fields.row if name not in summary.columns})
         summary.columns.update(dict.fromkeys(fields.used, True))
         if note := NOTES.get((shaped.kind, self.kind)):
-            (summary.warnings if shaped.kind == "scored" else summary.notes)[note] = None
+            (summary.warnings if shaped.kind in ("scored", "latent") else summary.notes)[note] = None
         for doubt in doubts(fields, shaped, self.reading.style, self.kind):
             summary.doubt(doubt, (1, row.file, row.number, row.line))
         if isinstance(shaped.record.prompt, str) and self.renderer.has_chat_template and not self.reading.style:
@@ -98,12 +125,14 @@ class Job:
         if isinstance(rendered, RowError):
             raise rendered
         summary.warnings.update(dict.fromkeys(rendered.warnings))
+        summary.used.update(dict.fromkeys(sorted(rendered.used)))
         if rendered.tree is None:
             return encode_dropped(row, self._with_reserve(rendered.reason or ""))
-        example = Example(rendered.tree, labels=record.labels)
+        example = Example(rendered.tree, labels=record.labels, teacher=rendered.teacher)
         if self.kind == "prompts":
             prompt = record.prompt
             said = self.renderer.tokenizer.decode(list(prompt.ids)) if isinstance(prompt, Tokens) else prompt
+            said = _with_image_parts(said) if record.images else said
             example = Example(rendered.tree, prompt=said, tools=record.tools, columns=row.values or {})
         return encode(row, example, rendered.status, rendered.reason)
 
@@ -119,3 +148,10 @@ class Job:
         where = place(self.names[row.file], row.number, row.line)
         message = f"{where}: {error} To drop such rows, set data.skip_malformed=true."
         raise SapwoodError(printable(message)) from None
+
+
+def _with_image_parts(prompt: str | list[Any]) -> str | list[Any]:
+    """Every message of a prompt with images has content parts, as TRL gives them to rewards."""
+    if isinstance(prompt, str):
+        return IMAGES.sub(MARKER, prompt)
+    return [{**message, "content": as_parts(message["content"])} for message in prompt]

@@ -11,9 +11,11 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from sapwood.config.data import DataSettings, Reading, Source
+from sapwood.config.latent import LatentSettings
 from sapwood.data import mixing, totals
 from sapwood.data.building import open_store
 from sapwood.data.encoding import Job
+from sapwood.data.images.finding import Finder
 from sapwood.data.reading.sources import Rows
 from sapwood.data.records import Kind, RowError
 from sapwood.data.rendering import Renderer
@@ -56,7 +58,7 @@ class Prepared:
     @property
     def tokenizer_to_save(self) -> PreTrainedTokenizerBase:
         parts = self.train.table.parts
-        return self.renderer.tokenizer_to_save(said for part in parts for said in part.store.summary.warnings)
+        return self.renderer.tokenizer_to_save({used for part in parts for used in part.store.summary.used})
 
     def totals(self) -> list[str]:
         lines = totals.total_lines(self.kind, self.train, self.eval, self.max_length)
@@ -77,6 +79,7 @@ def prepare(
     reserve: int = 0,
     allow_empty: bool = False,
     whole_chats: bool = False,
+    latent: LatentSettings | None = None,
 ) -> Prepared:
     """With no `kind`, the first source's rows decide it. `reserve` tokens stay free for a prompt's reply."""
     train_rows = _open_sources(settings, settings.train, "data.train")
@@ -88,9 +91,13 @@ def prepare(
         options=settings.template_options,
         allow_control_tokens=settings.allow_control_tokens,
         whole_chats=whole_chats,
+        budget=settings.image_tokens,
+        latent=latent if kind == "latent" else None,
     )
     train_rows[0].limit = settings.limit
     kind = kind or _kind_held(train_rows[0]) or "supervised"
+    if kind == "latent" and latent is None:  # only a stage says how such rows are laid out
+        kind = "supervised"
     reserve = reserve if kind == "prompts" else 0
     max_length = _max_length(settings.max_length, renderer.context_length, reserve)
 
@@ -178,6 +185,7 @@ def _render(rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, 
         reserve,
         settings.truncation,
         settings.skip_malformed,
+        Finder(rows.image_folders, settings.allow_image_urls),
     )
     return Part(rows, job, open_store(rows, job, workers=settings.workers, cached=settings.cache))
 

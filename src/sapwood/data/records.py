@@ -6,7 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from sapwood.trees.tree import Tree
 
-Kind = Literal["supervised", "pairs", "labelled", "prompts", "scored"]
+Kind = Literal["supervised", "pairs", "labelled", "prompts", "scored", "latent"]
 """What a method trains on.
 
 - supervised: one chat, completion or text. A chat may fork into several branches.
@@ -14,7 +14,18 @@ Kind = Literal["supervised", "pairs", "labelled", "prompts", "scored"]
 - labelled: one branch per reply, each labelled 1 (good) or 0 (bad). A pair gives two.
 - prompts: one branch with nothing trained, ending where the model's reply would begin.
 - scored: one branch per logged reply to the same prompt, each labelled with its score.
+- latent: one branch with roles, in which each auxiliary image has become a step of latent reasoning.
 """
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image that a row gives. It has a key and a size once it has been found and decoded."""
+
+    source: str | bytes
+    place: str = field(compare=False)  # where the row has it, for messages
+    key: str = ""  # of its content
+    size: tuple[int, int] = (0, 0)  # its width and height, upright
 
 
 class Message(TypedDict):
@@ -25,6 +36,7 @@ class Message(TypedDict):
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
     weight: NotRequired[float]  # of an assistant turn in the loss: 1 when absent, and 0 leaves it untrained
+    images: NotRequired[list[Picture | None]]  # until the whole row is read; None takes the next from its column
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,7 @@ class Record:
     labels: tuple[float, ...] = ()  # one per reply, for the labelled and scored kinds
     tools: list[dict[str, Any]] | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
+    images: Mapping[str, Picture] = field(default_factory=dict)  # by the mark that stands for each in the text
 
 
 @dataclass(frozen=True)
@@ -60,9 +73,18 @@ class Example:
     origin: str = ""  # such as "pairs.jsonl, row 7", for messages
     labels: tuple[float, ...] = ()  # as in `Record`
     # The rest is kept for the prompts kind only, where rewards read it.
-    prompt: str | list[Message] = ""
+    prompt: str | list[Any] = ""  # a message with images has content parts
     tools: list[dict[str, Any]] | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)  # every column of the row, as read
+    # For the latent kind, in stages 2 and 3: the same row as the stage before lays it out.
+    teacher: Tree | None = None
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A sound row that the method has no use for."""
+
+    reason: str
 
 
 class RowError(Exception):

@@ -13,4 +13,5 @@ def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
         reserve=config.rollout.max_new_tokens,
         allow_empty=allow_empty,
         whole_chats=config.method is not None and config.method.is_classifier,
+        latent=config.latent,
     )

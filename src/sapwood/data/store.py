@@ -6,7 +6,7 @@ import mmap
 import pickle
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +14,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from sapwood.data.images.finding import Seen
 from sapwood.data.reading.rows import RawRow
 from sapwood.data.records import Example, RowError
 from sapwood.errors import first_line
-from sapwood.trees.tree import Branch, Tree
+from sapwood.trees.tree import Branch, Image, Tree
 
 Status = Literal["ok", "truncated", "dropped"]
 STATUSES: tuple[Status, ...] = ("ok", "truncated", "dropped")
@@ -26,7 +27,7 @@ TRUNCATED, DROPPED = 1, 2
 INDEX = np.dtype(
     [
         *[(name, "<i8") for name in ("size", "file", "number", "line", "status")],
-        *[(name, "<i8") for name in ("tokens", "unshared", "trained", "depth")],
+        *[(name, "<i8") for name in ("tokens", "unshared", "trained", "depth", "images", "image_tokens")],
         *[(name, "<u8") for name in ("content_key", "tree_key", "prompt_key")],
     ]
 )
@@ -63,6 +64,9 @@ class Summary:
     warnings: dict[str, None] = field(default_factory=dict)
     file_warnings: list[tuple[int, str]] = field(default_factory=list)
     doubts: dict[str, Doubted] = field(default_factory=dict)
+    used: dict[str, None] = field(default_factory=dict)  # each `Usage` of any row
+    image_files: Seen = field(default_factory=dict)
+    image_folders: list[str] = field(default_factory=list)  # from which they resolved
 
     def doubt(self, clause: str, rows: Doubted) -> None:
         known = self.doubts.get(clause)
@@ -73,6 +77,9 @@ class Summary:
         self.columns.update({name: used or self.columns.get(name, False) for name, used in other.columns.items()})
         self.notes.update(other.notes)
         self.warnings.update(other.warnings)
+        self.used.update(other.used)
+        self.image_files.update(other.image_files)
+        self.image_folders = self.image_folders or other.image_folders
         for clause, rows in other.doubts.items():
             self.doubt(clause, rows)
 
@@ -82,31 +89,53 @@ Encoded = tuple[tuple[int, ...], bytes]  # a line of the index, and the row's by
 
 def encode_dropped(row: RawRow, reason: str) -> Encoded:
     blob = pickle.dumps((reason,))
-    return (len(blob), row.file, row.number, row.line, DROPPED, 0, 0, 0, 0, 0, 0, 0), blob
+    return (len(blob), row.file, row.number, row.line, DROPPED, *[0] * (len(INDEX) - 5)), blob
 
 
 def encode(row: RawRow, example: Example, status: str, reason: str | None) -> Encoded:
     tree = example.tree
-    branches = [
-        (b.ids.tobytes(), b.trained.tobytes(), None if b.weights is None else b.weights.tobytes())
-        for b in tree.branches
-    ]
+    branches = list(map(_parts, tree.branches))
+    teacher = list(map(_parts, example.teacher.branches)) if example.teacher else []
     extras = (example.labels, example.prompt, example.tools, dict(example.columns))
     try:
-        blob = pickle.dumps((reason, branches, extras), protocol=5)
+        blob = pickle.dumps((reason, branches, teacher, extras), protocol=5)
         if example.columns:
             _loads(blob)
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise RowError(
             f"a column cannot be kept for the rewards ({first_line(error)}). Make it a string, number, list or dict."
         ) from error
-    tokens = b"".join(len(ids).to_bytes(8, "little") + ids + trained for ids, trained, _ in branches)
-    weights = b"".join(weights or b"-" for _, _, weights in branches)
+    tokens = b"".join(map(_content, [*tree.branches, *(example.teacher.branches if example.teacher else ())]))
+    weights = b"".join(weights or b"-" for _, _, weights, *_ in branches)
     first = tree.branches[0]
-    contents = (tokens + weights + ascii(extras).encode(), tokens, first.ids[: first.prompt_length].tobytes())
-    counts = (tree.size, sum(map(len, tree.branches)), tree.trained_count, tree.depth)
+    prompt = first.ids[: first.prompt_length].tobytes() + _image_keys(first, first.prompt_length)
+    contents = (tokens + weights + ascii(extras).encode(), tokens, prompt)
+    images = {(image.start, image.key): image.stop - image.start for b in tree.branches for image in b.images}
+    counts = (
+        tree.size,
+        sum(map(len, tree.branches)),
+        tree.trained_count,
+        tree.depth,
+        len(images),
+        sum(images.values()),
+    )
     where = (row.file, row.number, row.line, STATUSES.index(status))
     return (len(blob), *where, *counts, *map(xxhash.xxh3_64_intdigest, contents)), blob
+
+
+def _parts(branch: Branch) -> tuple[Any, ...]:
+    arrays = (branch.ids, branch.trained, branch.weights, branch.roles)
+    return *(None if array is None else array.tobytes() for array in arrays), *map(astuple, branch.images)
+
+
+def _content(branch: Branch) -> bytes:
+    """Runs record a hash of this, so what a branch of text alone gives must never change."""
+    ids, roles = branch.ids.tobytes(), b"" if branch.roles is None else branch.roles.tobytes()
+    return len(ids).to_bytes(8, "little") + ids + branch.trained.tobytes() + roles + _image_keys(branch, len(branch))
+
+
+def _image_keys(branch: Branch, length: int) -> bytes:
+    return "".join(image.key for image in branch.images if image.stop <= length).encode()
 
 
 @dataclass(frozen=True)
@@ -159,14 +188,22 @@ class Store:
         reason, *rest = _loads(self._bytes[self._offsets[row] : self._offsets[row + 1]])
         if not rest:
             return reason, None
-        branches, extras = rest
-        return reason, Example(Tree(tuple(_branch(*parts) for parts in branches)), origin, *extras)
+        branches, teacher, (labels, prompt, tools, columns) = rest
+        return reason, Example(
+            _tree(branches), origin, labels, prompt, tools, columns, _tree(teacher) if teacher else None
+        )
 
 
-def _branch(ids: bytes, trained: bytes, weights: bytes | None) -> Branch:
+def _tree(branches: list[tuple[Any, ...]]) -> Tree:
+    return Tree(tuple(_branch(*parts) for parts in branches))
+
+
+def _branch(ids: bytes, trained: bytes, weights: bytes | None, roles: bytes | None, *images: tuple[Any, ...]) -> Branch:
     # Copies, because torch warns about arrays that cannot be written to.
     return Branch(
         np.frombuffer(ids, np.int32).copy(),
         np.frombuffer(trained, np.bool_).copy(),
         None if weights is None else np.frombuffer(weights, np.float32).copy(),
+        tuple(Image(*image) for image in images),
+        None if roles is None else np.frombuffer(roles, np.uint8).copy(),
     )

@@ -6,7 +6,6 @@ module is also that process's entry point.
 """
 
 import faulthandler
-import importlib.util
 import json
 import logging
 import os
@@ -17,7 +16,7 @@ import time
 import weakref
 from contextlib import suppress
 
-from sapwood.errors import SapwoodError
+from sapwood.errors import SapwoodError, require
 
 _MARKED_ANSWER = re.compile(r"(?:####|^A:)[ \t]*(\S.*)\Z", re.MULTILINE)
 _WORD_OR_DELIMITER = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}\s|(?<!\\)\$|\\[(\[]|\\boxed")
@@ -27,8 +26,7 @@ class SymbolicJudge:
     """Whether two answers are equal. None for an unreadable reference, or with no verdict in `seconds`."""
 
     def __init__(self, seconds: float = 10.0) -> None:
-        if importlib.util.find_spec("math_verify") is None:
-            raise SapwoodError('The reward math_verify needs the math extra. In a clone, run: pip install ".[math]"')
+        require("math_verify", "math", "The reward math_verify")
         self.seconds = seconds
         self._worker: subprocess.Popen[str] | None = None
 

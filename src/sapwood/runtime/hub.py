@@ -1,5 +1,6 @@
 """Loads the parts of a model that are not weights."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.modeling_rope_utils import RopeParameters
+from transformers.utils import cached_file
 
 from sapwood.errors import SapwoodError, suggest
 from sapwood.runtime.fetch import fetch
@@ -64,6 +66,26 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase:
     new = [token for token in origin.settings.special_tokens if token not in tokenizer.added_tokens_encoder]
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
     return tokenizer
+
+
+def load_json(origin: Origin, place: Place, name: str) -> dict[str, Any] | None:
+    """One of the model's files; None if it has no such file."""
+
+    def load() -> dict[str, Any] | None:
+        path = cached_file(place.path, name, revision=place.revision, _raise_exceptions_for_missing_entries=False)
+        return None if path is None else dict(json.loads(Path(path).read_bytes()))
+
+    return fetch(name, origin.name, load)
+
+
+def processor_template(model: Model) -> str | None:
+    """The chat template that older vision-language models keep apart from their tokenizer's."""
+    origin = resolve(model)
+    if origin.settings.tokenizer:
+        return None
+    place = origin.having("tokenizer_config.json")
+    files = (load_json(origin, place, name) for name in ("processor_config.json", "chat_template.json"))
+    return next((file["chat_template"] for file in files if file and file.get("chat_template")), None)
 
 
 def vocabulary_size(model: Model, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:

@@ -25,11 +25,23 @@ def read_arrow(file: IO[bytes], streamed: bool) -> Iterator[Found]:
 
 def read_dataset(dataset: Any) -> Iterator[Found]:
     if dataset.format["type"] != "custom":  # which is the user's own `set_transform`
-        dataset = dataset.with_format(None)
+        dataset = dataset.with_format(None)  # a copy
+        _leave_images_encoded(dataset.features)
     padded = _padded_columns(dataset.data.schema)
     for batch in dataset.iter(_BATCH):
         for values in zip(*batch.values(), strict=True):
             yield 0, _unpad_row(dict(zip(batch, values, strict=True)), padded)
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """`datasets` would fetch a path that is a URL, and would stop at a damaged image without naming its row."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
 
 
 def _read_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[Found]:

@@ -11,7 +11,8 @@ from typing import Any
 from sapwood.config.data import Reading
 from sapwood.data.reading.formats import SUFFIXES, suffix
 from sapwood.data.wording import listed, printable
-from sapwood.errors import SapwoodError, first_line
+from sapwood.errors import SapwoodError, first_line, require
+from sapwood.samples import sample_path
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def _find_files(name: str, split: str | None, held_out: bool, key: str) -> list[
     path = Path(name).expanduser()
     if path.is_file():
         return [path]
+    if name.startswith("sample:") and not path.exists():
+        return [sample_path(name.removeprefix("sample:"))]
     if path.is_dir():
         files = _data_files(path)
         if not files:
@@ -116,12 +119,9 @@ def _default_split(splits: Collection[str], held_out: bool, name: str) -> str:
 
 
 def load_hub_dataset(name: str, settings: Reading, held_out: bool, key: str) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise SapwoodError(
-            f'{key}: {name} is not a file. To read it from the Hub, run `pip install ".[datasets]"` in a clone.'
-        ) from None
+    require("datasets", "datasets", f"{key}: {name} is not a file, and reading it from the Hub")
+    import datasets
+
     try:
         loaded = datasets.load_dataset(name, settings.config, split=settings.split, revision=settings.revision)
     except Exception as error:  # the library raises a different type for each thing that can be missing

@@ -15,6 +15,7 @@ from typing import IO, Any
 import xxhash
 
 from sapwood.config.data import InMemory, Source, is_placeholder
+from sapwood.data.images import held
 from sapwood.data.reading import columnar, formats, locate
 from sapwood.data.reading.rows import Found, RawRow, checked, describe, place
 from sapwood.data.records import RowError
@@ -45,6 +46,15 @@ class Rows:
         else:
             self.name, self.files = path, locate.find_files(path, settings.split, held_out, key)
         self.names = [str(file) for file in self.files] or [self.name]
+
+    @property
+    def image_folders(self) -> tuple[str, ...]:
+        """For each file, the folder from which its images' relative paths resolve."""
+        if (root := self.settings.image_root) is None:
+            return tuple(str(file.parent.absolute()) for file in self.files) or (str(Path.cwd()),)
+        if not (folder := Path(root).expanduser().absolute()).is_dir():
+            raise SapwoodError(f"data.image_root: {root} is not a folder. Check the path.")
+        return (str(folder),) * len(self.names)
 
     @property
     def applicable(self) -> set[str]:
@@ -130,17 +140,21 @@ class Rows:
     def _raw_row(self, row: RawRow, value: Any) -> RawRow:
         try:
             values = checked(value)
+            if not self.files:
+                values = held.stored(values)
+            given = values
             if not self.files and (self._filter or self._transform):
                 values = deepcopy(values)  # a function that edits its row must not edit the caller's data
-            if self._filter and not _keeps(self._filter, values):
+                given = held.opened(values)
+            if self._filter and not _keeps(self._filter, given):
                 return replace(row, reason="data.filter left it out")
             if self._transform:
-                result = _call(self._transform, values, "transform")
+                result = _call(self._transform, given, "transform")
                 if result is None:
                     return replace(row, reason="data.transform left it out")
                 if not isinstance(result, dict):
                     raise RowError(f"what data.transform returned is {describe(result)}. Return one dict, or None.")
-                values = checked(result)
+                values = held.stored(checked(result))
         except RowError as error:
             return replace(row, reason=str(error), malformed=True)
         return RawRow(row.file, row.number, row.line, values)

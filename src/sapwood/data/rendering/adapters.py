@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from textwrap import indent
 from typing import Literal
 
-Feature = Literal["text", "system", "developer", "definitions", "calls", "results"]
+Feature = Literal["text", "system", "developer", "definitions", "calls", "results", "images"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,18 @@ def definitions_as_text(explain_calls: bool) -> Adapter:
         _on_system_message(body),
         "The chat template cannot show tool definitions, so they are listed in the system message.",
     )
+
+
+def images_as_text(placeholder: str) -> Adapter:
+    body = f"""
+{{%- if message.content and message.content is not string %}}
+    {{%- set text %}}
+        {{%- for part in message.content %}}{{{{ part.text if part.type == 'text' else '{placeholder}' }}}}{{% endfor %}}
+    {{%- endset %}}
+    {{%- set message = dict(message, content=text) %}}
+{{%- endif %}}"""
+    warning = f"The chat template cannot show images, so each is written into its message as {placeholder}."
+    return Adapter("images", _each_message(body), warning)
 
 
 TEXT_AS_PARTS = Adapter(

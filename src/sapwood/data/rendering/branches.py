@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.data.records import Kind, RowError, Tokens
-from sapwood.trees.tree import Branch, common_prefix
+from sapwood.trees.tree import Branch, Image, common_prefix
 
 Ids = NDArray[np.int32]
 
@@ -18,6 +18,8 @@ class Run:
 
     ids: Ids
     weights: NDArray[np.float32]
+    marks: str = ""  # of its images, in order
+    images: tuple[Image, ...] = ()  # once they have all their tokens; until then each has one
 
     @classmethod
     def join(cls, parts: Sequence[Ids], weights: Sequence[float]) -> "Run":
@@ -28,7 +30,7 @@ class Run:
         trained = self.weights > 0
         trained[0] = False  # nothing predicts it
         weights = self.weights[trained]
-        return Branch(self.ids, trained, None if (weights == 1).all() else weights)
+        return Branch(self.ids, trained, None if (weights == 1).all() else weights, self.images)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def merge_turns(turns: Sequence[Run]) -> list[Run]:
         for index in reversed(range(len(paths))):
             path, end = paths[index], len(paths[index].ids)
             if np.array_equal(turn.ids[:end], path.ids) and not turn.weights[:end].any():
-                paths[index] = Run(turn.ids, np.concatenate([path.weights, turn.weights[end:]]))
+                paths[index] = Run(turn.ids, np.concatenate([path.weights, turn.weights[end:]]), turn.marks)
                 break
         else:
             paths.append(turn)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.data.records import Kind, Record, RowError
@@ -10,6 +10,7 @@ from sapwood.data.rendering.controls import Escaper
 from sapwood.data.rendering.coverage import check_text
 from sapwood.data.rendering.dialect import Dialect
 from sapwood.data.rendering.encoder import Piece
+from sapwood.data.rendering.limits import Usage
 from sapwood.data.rendering.modes import Mode, Modes
 from sapwood.data.rendering.reasoning import FIELDS
 from sapwood.data.rendering.template import Chat, Tools
@@ -19,6 +20,14 @@ from sapwood.data.rendering.windows import write_turns
 Path = list[Piece]
 
 _TURNS_AT_ONCE = 16
+
+
+@dataclass
+class Remarks:
+    """What laying a row out has shown."""
+
+    warnings: list[str] = field(default_factory=list)
+    used: set[Usage] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -60,12 +69,12 @@ class ChatLayout:
     whole: bool  # each reply's path is the finished chat in one piece, as a classifier reads it
 
     def paths(
-        self, record: Record, kind: Kind, escaper: Escaper, too_long: Callable[[str], bool], warnings: list[str]
+        self, record: Record, kind: Kind, escaper: Escaper, too_long: Callable[[str], bool], remarks: Remarks
     ) -> list[Path]:
         """One path for each trained turn of a supervised chat, and otherwise one for each reply."""
         replies = [] if kind == "prompts" else [_messages(reply) for reply in record.replies]
         weights = [_weights(reply, len(_messages(record.prompt)), kind) for reply in replies]
-        row = self._row(record, replies, escaper, warnings)
+        row = self._row(record, replies, escaper, remarks)
         prompt = row.prepare(_messages(record.prompt))
         if kind == "prompts":
             return [_prompt_path(row, prompt)] if prompt else []
@@ -80,14 +89,17 @@ class ChatLayout:
             return [[Piece(""), Piece(row.writer.template.render(chat, row.tools), "", 1.0)] for chat, _ in chats]
         return paths
 
-    def _row(self, record: Record, replies: list[Chat], escaper: Escaper, warnings: list[str]) -> _Row:
+    def _row(self, record: Record, replies: list[Chat], escaper: Escaper, remarks: Remarks) -> _Row:
         said = [message for reply in replies for message in reply]
         trained = [message for message in said if message["role"] == "assistant" and message.get("weight", 1)]
-        mode = self.modes.choose(escaper.value(record.template_options), trained, warnings)
+        mode = self.modes.choose(escaper.value(record.template_options), trained, remarks.warnings)
         tools = escaper.value(record.tools) or None
         needed = self.dialect.needed([*_messages(record.prompt), *said], tools)
-        warnings += [adapter.warning for adapter in needed if adapter.warning]
-        return _Row(mode.adapted if needed else mode.stock, mode, tools, escaper, warnings)
+        remarks.used.add("template")
+        for warning in filter(None, (adapter.warning for adapter in needed)):
+            remarks.warnings.append(warning)
+            remarks.used.add("fallbacks")
+        return _Row(mode.adapted if needed else mode.stock, mode, tools, escaper, remarks.warnings)
 
 
 def _messages(content: object) -> Chat:

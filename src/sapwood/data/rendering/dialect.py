@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sapwood.data.marks import IMAGES, image_mark
 from sapwood.data.rendering import adapters, probes
 from sapwood.data.rendering.adapters import Adapter, Feature
 from sapwood.data.rendering.template import Chat, Template, Tools
@@ -29,6 +30,7 @@ class Dialect:
             "definitions": bool(tools),
             "calls": any(message.get("tool_calls") for message in chat),
             "results": "tool" in roles,
+            "images": any(IMAGES.search(message["content"]) for message in chat),
         }
         changed = {adapter.feature for adapter in self.adapters if present.get(adapter.feature)}
         if "system" in roles or changed & {"developer", "definitions"}:
@@ -74,7 +76,15 @@ def find_dialect(template: Template) -> Dialect:
             (adapters.definitions_as_text(explain_calls=adapters.CALLS_AS_TEXT in found),),
         ],
     )
+    if template.placeholder:
+        settle(_shows_images, [(adapters.images_as_text(template.placeholder),)])
     return Dialect(found)
+
+
+def _shows_images(template: Template) -> bool:
+    asks = {"role": "user", "content": image_mark(0) + probes.QUESTION}
+    system = {"role": "system", "content": probes.SYSTEM}
+    return all(probes.QUESTION in template.attempt(chat, prompt=True) for chat in ([asks], [system, asks]))
 
 
 def _shows_text(template: Template) -> bool:

@@ -4,12 +4,12 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from sapwood.data.rendering.controls import MARK, any_of
 
@@ -58,6 +58,27 @@ class Encoder:
             encoded.append(np.array(ids, dtype=np.int32))
         return encoded
 
+    def locate(self, piece: Piece) -> tuple[NDArray[np.int32], list[tuple[int, int]]]:
+        """The ids that `encode` gives the piece, and the characters of its text that each one covers."""
+        lead, first, rest = self._plan(piece)
+        reset(self._backend)
+        context, joint, *others = (
+            _located(self._encodings(text, self._starting if MARK in text else self._backend))
+            for text in (lead, lead + first, *rest)
+        )
+        if [token for token, _ in joint[: len(context)]] == [token for token, _ in context]:
+            tokens = [(token, stop - len(lead)) for token, stop in joint[len(context) :]]
+        else:
+            tokens = _located(self._encodings(first, self._continuing))
+        for start, chunk in zip(accumulate(map(len, [first, *rest])), others, strict=False):
+            tokens += [(token, start + stop) for token, stop in chunk]
+        spans: list[tuple[int, int]] = []
+        for _, stop in tokens:
+            start, last = spans[-1] if spans else (0, 0)
+            # Tokens that each hold some bytes of one character all cover it.
+            spans.append((last, stop) if stop > last else (max(start, last - 1), last))
+        return np.array([token for token, _ in tokens], dtype=np.int32), spans
+
     def _plan(self, piece: Piece) -> tuple[str, str, list[str]]:
         """The last chunk before the piece, the text that continues that chunk, and the piece's other chunks."""
         starts = [match.start() for match in self._cuts.finditer(piece.text)]
@@ -80,13 +101,21 @@ class Encoder:
         return self._without_marks(text, self._starting)
 
     def _without_marks(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
-        if sum(i in self._control_ids for i in ids) <= len(self._controls.findall(text)):
-            return ids
+        return [i for _, encoding in self._encodings(text, tokenizer) for i in encoding.ids]
+
+    def _encodings(self, text: str, tokenizer: Tokenizer) -> list[tuple[int, Encoding]]:
+        """The text's parts, each with the character at which it starts."""
+        whole = tokenizer.encode(text, add_special_tokens=False)
+        if sum(i in self._control_ids for i in whole.ids) <= len(self._controls.findall(text)):
+            return [(0, whole)]
         # The token is matched after normalising, or is an ordinary piece too. Its halves cannot give it.
         first, *rest = text.split(MARK)
         parts = [(tokenizer, first), *((self._continuing, part) for part in rest)]
-        return [i for coder, part in parts for i in coder.encode(part, add_special_tokens=False).ids]
+        starts = accumulate((len(part) + len(MARK) for _, part in parts), initial=0)
+        return [
+            (start, coder.encode(part, add_special_tokens=False))
+            for (coder, part), start in zip(parts, starts, strict=False)
+        ]
 
     @cached_property
     def _starting(self) -> Tokenizer:
@@ -98,6 +127,12 @@ class Encoder:
         for stage in ("normalizer", "pre_tokenizer"):
             spec[stage] = _without_prefix_space(spec[stage])
         return _blind_to_marks(spec)
+
+
+def _located(encodings: list[tuple[int, Encoding]]) -> list[tuple[int, int]]:
+    """Each id, and where its characters stop. Where they start is not used: some tokenizers leave out a space."""
+    pairs = ((start, zip(encoding.ids, encoding.offsets, strict=True)) for start, encoding in encodings)
+    return [(token, start + stop) for start, tokens in pairs for token, (_, stop) in tokens]
 
 
 def reset(backend: Tokenizer) -> None:

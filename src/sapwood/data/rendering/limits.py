@@ -1,7 +1,7 @@
 """Fits a row's branches to the length limit, and drops a row that would teach nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,6 +10,8 @@ from sapwood.data.records import Kind
 from sapwood.trees.tree import Branch, Tree
 
 Truncation = Literal["truncate", "drop"]
+Usage = Literal["template", "fallbacks"]
+"""What a row was rendered with, and so what a model trained on it must be served with."""
 
 
 @dataclass(frozen=True)
@@ -18,37 +20,39 @@ class Rendered:
     status: Literal["ok", "truncated", "dropped"] = "ok"
     reason: str | None = None
     warnings: tuple[str, ...] = ()  # sentences that name no row, so that each can be shown once
+    used: frozenset[Usage] = frozenset()
+    teacher: Tree | None = None
 
 
 def fit(branches: Sequence[Branch], kind: Kind, max_length: int, truncation: Truncation) -> Rendered:
-    """Cuts each branch at its end. A prompt is never cut, and nothing is put in place of a cut end token."""
+    """Cuts each branch after a trained token, so never in a prompt or an image. A cut end token is not replaced."""
     if kind == "prompts":
         if not branches:
-            return _dropped("its prompt is empty")
+            return dropped("its prompt is empty")
         if len(branches[0]) > max_length:
-            return _dropped(f"its prompt has {len(branches[0])} tokens, over data.max_length={max_length}")
+            return dropped(f"its prompt has {len(branches[0])} tokens, over data.max_length={max_length}")
         return Rendered(Tree(tuple(branches)))
     whole = _trimmed(branches, kind, None)
     if not whole:
-        return _dropped("it has nothing to train" if kind == "supervised" else "a reply has nothing to train")
+        return dropped("it has nothing to train" if kind == "supervised" else "a reply has nothing to train")
     if _identical_pair(whole, kind):
-        return _dropped("its chosen and rejected replies are identical once rendered")
+        return dropped("its chosen and rejected replies are identical once rendered")
     depth = max(map(len, whole))
     if depth <= max_length:
         return Rendered(Tree(whole))
     excess = f"it has {depth} tokens, over data.max_length={max_length}"
     if truncation == "drop":
-        return _dropped(excess)
+        return dropped(excess)
     cut = _trimmed(whole, kind, max_length)
     if not cut:
         prompt = (min if kind == "supervised" else max)(branch.prompt_length for branch in whole)
-        return _dropped(f"its prompt of {prompt} tokens leaves no room in data.max_length={max_length}")
+        return dropped(f"its prompt of {prompt} tokens leaves no room in data.max_length={max_length}")
     if _identical_pair(cut, kind):
-        return _dropped(f"its chosen and rejected replies are identical up to data.max_length={max_length}")
+        return dropped(f"its chosen and rejected replies are identical up to data.max_length={max_length}")
     return Rendered(Tree(cut), "truncated", excess)
 
 
-def _dropped(reason: str) -> Rendered:
+def dropped(reason: str) -> Rendered:
     return Rendered(None, "dropped", reason)
 
 
@@ -67,11 +71,14 @@ def _trim(branch: Branch, limit: int | None) -> Branch | None:
         return None
     end = positions[-1] + 1
     weights = None if branch.weights is None else branch.weights[: len(positions)]
-    return Branch(branch.ids[:end], branch.trained[:end], weights)
+    images = tuple(image for image in branch.images if image.stop <= end)
+    return replace(branch, ids=branch.ids[:end], trained=branch.trained[:end], weights=weights, images=images)
 
 
 def _identical_pair(branches: Sequence[Branch], kind: Kind) -> bool:
     if kind != "pairs":
         return False
     chosen, rejected = branches
+    if [image.key for image in chosen.images] != [image.key for image in rejected.images]:
+        return False
     return np.array_equal(chosen.ids, rejected.ids) and np.array_equal(chosen.trained, rejected.trained)

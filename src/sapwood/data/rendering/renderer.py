@@ -2,7 +2,7 @@
 
 import copy
 import datetime
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,22 +10,32 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from sapwood.config.data import ImageBudget
+from sapwood.config.latent import LatentSettings
+from sapwood.data.images import Imager
+from sapwood.data.images.budgets import OverBudget
+from sapwood.data.marks import IMAGES
 from sapwood.data.records import Kind, Record, RowError, Tokens
+from sapwood.data.rendering import probes
 from sapwood.data.rendering.branches import Ids, Run, merge_turns, text_runs, token_runs
-from sapwood.data.rendering.chats import ChatLayout, Path
+from sapwood.data.rendering.chats import ChatLayout, Path, Remarks
 from sapwood.data.rendering.choice import choose_source, mark_turn_tokens, pin_date
 from sapwood.data.rendering.controls import Escaper, any_of
 from sapwood.data.rendering.dialect import find_dialect
 from sapwood.data.rendering.encoder import Encoder, Piece, reset
 from sapwood.data.rendering.endings import find_endings
-from sapwood.data.rendering.limits import Rendered, Truncation, fit
+from sapwood.data.rendering.images import with_image_tokens
+from sapwood.data.rendering.latents import LatentLayout
+from sapwood.data.rendering.limits import Rendered, Truncation, dropped, fit
 from sapwood.data.rendering.modes import Modes
 from sapwood.data.rendering.template import Template, clock_preamble, defaults_preamble, unread_option
 from sapwood.data.rendering.vocabulary import Vocabulary
+from sapwood.data.shapes.monet import opening
 from sapwood.errors import SapwoodError
 from sapwood.runtime import hub
 from sapwood.runtime.files import digest
-from sapwood.runtime.origin import Model
+from sapwood.runtime.origin import Model, resolve
+from sapwood.trees.roles import MARKUP, SLOT_TOKEN
 
 _CONTEXT_NAMES = (
     "max_position_embeddings",
@@ -46,7 +56,7 @@ class _Draft:
 
     record: Record
     paths: list[Path] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    remarks: Remarks = field(default_factory=Remarks)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -64,15 +74,20 @@ class Renderer:
         options: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
         whole_chats: bool = False,
+        imager: Imager | None = None,
+        budget: ImageBudget | None = None,
+        latent: LatentSettings | None = None,
         context_length: int | None = None,
         vocabulary_size: int | None = None,
         stop_ids: Sequence[int] = (),
     ) -> None:
         """The last three arguments are what the model's config declares. `tokenizer` is left unchanged."""
         self.tokenizer = copy.copy(tokenizer)
+        self.imager, self._budget = imager, budget or ImageBudget()
         self.context_length = context_length
         self.vocabulary_size = vocabulary_size or len(tokenizer)
         vocabulary = Vocabulary.of(tokenizer, stop_ids)
+        self.latent = LatentLayout.of(latent, self._budget, vocabulary.added) if latent else None
         source, self._chat_warnings = choose_source(template, tokenizer, vocabulary)
         self.has_chat_template = template is not None or bool(tokenizer.chat_template)
         """False for a base model that is given the default template."""
@@ -82,14 +97,13 @@ class Renderer:
         self.today: datetime.date | None = day
         """The date that the template prints, if it prints one. The template option `today` sets it."""
 
-        stock = Template(self.tokenizer, source, options)
+        stock = Template(self.tokenizer, source, options, imager.placeholder if imager else None)
         if day:
             stock = stock.preceded_by(clock_preamble(source, day))
         dialect = find_dialect(stock)
         adapted = stock.preceded_by(dialect.preamble)
         self.tokenizer.chat_template = defaults_preamble(options) + dialect.preamble + source
         self._bare_template = defaults_preamble(options) + source
-        self._fallback_warnings = {adapter.warning for adapter in dialect.adapters if adapter.warning}
 
         endings = find_endings(adapted, vocabulary.special, vocabulary.declared, vocabulary.eos)
         ends = (endings.answer.token, endings.call.token)
@@ -105,6 +119,10 @@ class Renderer:
 
         delimiters = vocabulary.between_turns(adapted)
         controls = set() if allow_control_tokens else vocabulary.controls(delimiters)
+        controls |= set(imager.controls if imager else ())  # the model could not run one that has no image
+        if vocabulary.added.keys() >= set(MARKUP):
+            controls = controls - set(MARKUP) | {SLOT_TOKEN}
+        self._marker = adapted.attempt([probes.ASKS], prompt=True).removeprefix(adapted.attempt([probes.ASKS]))
         self._controls = any_of(controls)
         self._frame = vocabulary.frame
         self._encoder = Encoder(tokenizer.backend_tokenizer, delimiters, controls)
@@ -119,8 +137,13 @@ class Renderer:
         options: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
         whole_chats: bool = False,
+        budget: ImageBudget | None = None,
+        latent: LatentSettings | None = None,
     ) -> "Renderer":
         config, tokenizer = hub.load_config(model), hub.load_tokenizer(model)
+        imager = Imager(resolve(model), config, tokenizer) if Imager.supports(config) else None
+        if imager:
+            tokenizer.chat_template = hub.processor_template(model) or tokenizer.chat_template
         if not isinstance(model, str) and model.special_tokens:
             mark_turn_tokens(tokenizer, model.special_tokens, template)
         return cls(
@@ -129,18 +152,20 @@ class Renderer:
             options=options,
             allow_control_tokens=allow_control_tokens,
             whole_chats=whole_chats,
+            imager=imager,
+            budget=budget,
+            latent=latent,
             context_length=_declared(config, _CONTEXT_NAMES),
             vocabulary_size=hub.vocabulary_size(model, config, tokenizer),
             stop_ids=hub.declared_stop_ids(model, config),
         )
 
-    def tokenizer_to_save(self, warnings: Iterable[str]) -> PreTrainedTokenizerBase:
-        """The tokenizer for a model whose rows gave these warnings. Its template gains fallbacks only if they did."""
-        tokenizer, warnings = copy.copy(self.tokenizer), set(warnings)
-        if self._fallback_warnings.isdisjoint(warnings):
+    def tokenizer_to_save(self, used: Collection[str]) -> PreTrainedTokenizerBase:
+        """The tokenizer for a model whose rows `used` these. It gains no template and no fallback that they did not."""
+        tokenizer = copy.copy(self.tokenizer)
+        if "fallbacks" not in used:
             tokenizer.chat_template = self._bare_template
-        # Every chat in the default template gives a warning. With none, the model has never seen that template.
-        if not self.has_chat_template and warnings.isdisjoint(self._chat_warnings):
+        if "template" not in used and not self.has_chat_template:
             tokenizer.chat_template = None
         return tokenizer
 
@@ -157,6 +182,8 @@ class Renderer:
             self._controls.pattern,
             self._chat_warnings,
             self._chats.whole,
+            self.imager and (self.imager.fingerprint, self._budget),
+            self.latent,
         )
         return digest(
             transformers.__version__,
@@ -171,18 +198,36 @@ class Renderer:
         """One result for each record, in order. A row's fault is returned, so that the others go on."""
         results: list[Rendered | RowError] = []
         for batch in self._batches(records, kind, max_length):
-            drafts = [draft for draft in batch if isinstance(draft, _Draft)]
-            ids = iter(self._encoder.encode([piece for draft in drafts for piece in draft.pieces]))
+            drafts = [draft for draft in batch if isinstance(draft, _Draft) and kind != "latent"]
+            ids = iter(self._encoder.encode([piece for draft in drafts for piece in self._spelled(draft)]))
             for draft in batch:
                 if isinstance(draft, RowError):
                     results.append(draft)
                     continue
-                parts = [[next(ids) for _ in path] for path in draft.paths]
                 try:
-                    results.append(self._finish(draft, parts, kind, max_length, truncation))
+                    if kind == "latent":
+                        rendered = self._finish_latent(draft, max_length, truncation)
+                    else:
+                        parts = [[next(ids) for _ in path] for path in draft.paths]
+                        rendered = self._finish(draft, parts, kind, max_length, truncation)
                 except RowError as error:
                     results.append(error)
+                    continue
+                except OverBudget as error:
+                    rendered = dropped(str(error))
+                warnings, used = tuple(dict.fromkeys(draft.remarks.warnings)), frozenset(draft.remarks.used)
+                results.append(replace(rendered, warnings=warnings, used=used))
         return results
+
+    def _spelled(self, draft: _Draft) -> list[Piece]:
+        """The pieces for the tokenizer."""
+        if not draft.record.images:
+            return draft.pieces
+        return [Piece(self._unmarked(p.text), self._unmarked(p.before), p.weight) for p in draft.pieces]
+
+    def _unmarked(self, text: str) -> str:
+        """One token stands for each image until its size is settled."""
+        return IMAGES.sub(self.imager.patch, text) if self.imager else text
 
     def _batches(self, records: Sequence[Record], kind: Kind, max_length: int) -> Iterator[list[_Draft | RowError]]:
         batch: list[_Draft | RowError] = []
@@ -190,7 +235,8 @@ class Renderer:
         for record in records:
             try:
                 draft = self._draft(record, kind, max_length)
-                characters += sum(_checked_length(piece.text) for piece in draft.pieces)
+                texts = (piece.text for piece in self._spelled(draft))
+                characters += sum(_checked_length(self.latent.spelled(t)[0] if self.latent else t) for t in texts)
                 batch.append(draft)
             except RowError as error:
                 batch.append(error)
@@ -201,23 +247,28 @@ class Renderer:
 
     def _draft(self, record: Record, kind: Kind, max_length: int) -> _Draft:
         def too_long(text: str) -> bool:
-            _checked_length(text)
+            _checked_length(text := self._unmarked(text))
             return len(self._encoder.encode([Piece(text)])[0]) >= max_length
 
         if any(not isinstance(reply, type(record.prompt)) for reply in record.replies):
             raise RowError("its prompt and replies mix text, messages and ids. Write them all in one way.")
         draft, escaper = _Draft(record), Escaper(self._controls)
         if isinstance(record.prompt, list):
-            draft.warnings += self._chat_warnings
-            draft.paths = self._chats.paths(record, kind, escaper, too_long, draft.warnings)
+            draft.remarks.warnings += self._chat_warnings
+            draft.paths = self._chats.paths(record, kind, escaper, too_long, draft.remarks)
         elif record.tools:
             raise RowError("it has tools, which only a chat can show. Write it as messages, or remove the tools.")
         elif isinstance(record.prompt, str):
             prompt = escaper.text(record.prompt)
             replies = () if kind == "prompts" else record.replies
             draft.paths = [[Piece(prompt), *(Piece(escaper.text(str(reply)), prompt) for reply in replies)]]
-        if escaper.spelled:
-            draft.warnings.append(
+        if self.imager and escaper.spelled in self.imager.controls:
+            draft.remarks.warnings.append(
+                f"Some rows spell {escaper.spelled} where they have no image, and it is kept as ordinary text. If it "
+                "marks an image's place, give the image in a column 'images', or name that with data.columns.images."
+            )
+        elif escaper.spelled:
+            draft.remarks.warnings.append(
                 "Some rows spell a control token, such as an end-of-turn token, and it is kept as ordinary text. "
                 "Set data.allow_control_tokens=true if they mean the token itself."
             )
@@ -227,6 +278,9 @@ class Renderer:
         self, draft: _Draft, parts: list[list[Ids]], kind: Kind, max_length: int, truncation: Truncation
     ) -> Rendered:
         runs = self._runs(draft, parts, kind)
+        if self.imager:
+            shown = self.imager.show(draft.record.images, self._budget) if draft.record.images else {}
+            runs = [with_image_tokens(run, self.imager.patch_id, shown) for run in runs]
         for run in runs:
             if len(run.ids) and (largest := int(run.ids.max())) >= self.vocabulary_size:
                 raise RowError(
@@ -234,8 +288,18 @@ class Renderer:
                     f"model's vocabulary of {self.vocabulary_size}. Remove it, or resize the model's embeddings."
                 )
         branches = [run.branch() for run in runs] if all(len(run.ids) for run in runs) else []
-        rendered = fit(branches, kind, max_length, truncation)
-        return replace(rendered, warnings=tuple(dict.fromkeys(draft.warnings))) if draft.warnings else rendered
+        return fit(branches, kind, max_length, truncation)
+
+    def _finish_latent(self, draft: _Draft, max_length: int, truncation: Truncation) -> Rendered:
+        assert self.latent is not None
+        asked = self._draft(opening(draft.record), "prompts", max_length)
+        if not draft.pieces or not asked.pieces:
+            return dropped("it has nothing to train" if asked.pieces else "it opens with an answer, and not a question")
+        prompt = self._unmarked(asked.pieces[0].text)
+        # Where a finished question does not lead into its prompt, the marker cannot be told from what precedes it.
+        run, roles = self.latent.tokenise(self._spelled(draft), self._encoder, len(prompt.removesuffix(self._marker)))
+        (run,) = _with_marks([run], draft.paths)
+        return self.latent.render(draft.record, run, roles, self.imager, max_length, truncation)
 
     def _runs(self, draft: _Draft, parts: list[list[Ids]], kind: Kind) -> list[Run]:
         record = draft.record
@@ -243,7 +307,9 @@ class Renderer:
             replies = [reply for reply in record.replies if isinstance(reply, Tokens)]
             return token_runs(record.prompt, replies, kind, self.vocabulary_size)
         if isinstance(record.prompt, str):
-            return text_runs(parts[0][0], parts[0][1:], kind, self._frame)
+            prompt, *rest = draft.paths[0]
+            runs = text_runs(parts[0][0], parts[0][1:], kind, self._frame)
+            return _with_marks(runs, [[prompt, reply] for reply in rest] or [[prompt]]) if record.images else runs
         if not all(draft.paths):
             return []
         if kind == "pairs" and draft.paths[0][0] != draft.paths[1][0]:
@@ -252,7 +318,13 @@ class Renderer:
                 "Make the two chats the same up to the first assistant turn that is trained."
             )
         runs = [Run.join(ids, [piece.weight for piece in path]) for ids, path in zip(parts, draft.paths, strict=True)]
+        runs = _with_marks(runs, draft.paths) if record.images else runs
         return merge_turns(runs) if kind == "supervised" else runs
+
+
+def _with_marks(runs: list[Run], paths: list[Path]) -> list[Run]:
+    marks = ("".join(mark for piece in path for mark in IMAGES.findall(piece.text)) for path in paths)
+    return [replace(run, marks=found) for run, found in zip(runs, marks, strict=False)]
 
 
 def _declared(config: PreTrainedConfig, names: Sequence[str]) -> int | None:

@@ -12,7 +12,9 @@ import jinja2
 import jinja2.meta
 from transformers import PreTrainedTokenizerBase
 
+from sapwood.data.marks import IMAGES
 from sapwood.data.records import RowError
+from sapwood.data.rendering.images import as_parts, with_marks
 from sapwood.errors import SapwoodError, first_line, suggest
 
 Chat = Sequence[Mapping[str, Any]]
@@ -29,9 +31,21 @@ class Template:
     tokenizer: PreTrainedTokenizerBase
     source: str
     options: Mapping[str, Any] = field(default_factory=dict)
+    placeholder: str | None = None  # what it writes for an image, if the model takes images
 
     def render(self, chat: Chat, tools: Tools = None, *, prompt: bool = False) -> str:
         """The chat as text. With `prompt`, it ends where the model's reply would begin."""
+        marks = [mark for message in chat for mark in IMAGES.findall(message["content"])] if self.placeholder else []
+        if not marks or not self.placeholder:
+            return self._run(chat, tools, prompt)
+        chat = [{**m, "content": as_parts(m["content"])} if IMAGES.search(m["content"]) else m for m in chat]
+        if (text := with_marks(self._run(chat, tools, prompt), self.placeholder, marks)) is None:
+            raise RowError(
+                f"the chat template leaves out an image, perhaps because of the turn that it is in. {REMEDY}"
+            )
+        return text
+
+    def _run(self, chat: Chat, tools: Tools, prompt: bool) -> str:
         try:
             (text,) = self.tokenizer.apply_chat_template(
                 [chat],

@@ -1,8 +1,9 @@
 """Turns what a row holds into what a method takes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from sapwood.data.records import Kind, Record, RowError, Tokens
+from sapwood.data.records import Kind, LeftOut, Record, RowError, Tokens
+from sapwood.data.shapes import monet
 from sapwood.data.shapes.messages import last_answer
 from sapwood.data.shapes.recognise import Shaped
 
@@ -12,6 +13,7 @@ WORDS: dict[Kind, str] = {
     "labelled": "replies labelled good or bad",
     "prompts": "prompts with no reply",
     "scored": "replies with scores",
+    "latent": "chats with auxiliary images and observations",
 }
 _METHODS: dict[Kind, str] = {
     "supervised": "sft, or with a reward grpo",
@@ -19,6 +21,7 @@ _METHODS: dict[Kind, str] = {
     "labelled": "kto or sft",
     "prompts": "grpo, rloo or ppo, with a reward",
     "scored": "opmd or pairwise_opmd",
+    "latent": "latent_sft, sft, or with a reward vlpo",
 }
 NOTES: dict[tuple[Kind, Kind], str] = {
     ("pairs", "supervised"): "Only the chosen side of each pair is trained.",
@@ -30,19 +33,16 @@ NOTES: dict[tuple[Kind, Kind], str] = {
         "scored",
         "supervised",
     ): "Every reply is trained, whatever its score. To choose among them, use data.filter.",
+    ("latent", "supervised"): (
+        "Only the answers' words are trained: their auxiliary images and latent markup are left out. "
+        "To train latent reasoning, use method=latent_sft."
+    ),
 }
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """A sound row that the method has no use for."""
-
-    reason: str
 
 
 def mismatch(found: Kind, wanted: Kind) -> str | None:
     """Why rows of one kind cannot serve as another; None if they can."""
-    if found == wanted or wanted == "prompts" or (found, wanted) in NOTES:
+    if found == wanted or wanted == "prompts" or (found, wanted) in (*NOTES, ("supervised", "latent")):
         return None
     return (
         f"it holds {WORDS[found]}, but the method needs {WORDS[wanted]}. "
@@ -50,12 +50,14 @@ def mismatch(found: Kind, wanted: Kind) -> str | None:
     )
 
 
-def convert(shaped: Shaped, wanted: Kind) -> Record | LeftOut:
+def convert(shaped: Shaped, wanted: Kind, require_observation: bool = True) -> Record | LeftOut:
     record = shaped.record
     if problem := mismatch(shaped.kind, wanted):
         raise RowError(problem)
     if wanted == "prompts":
         return _prompt_alone(record)
+    if wanted == "latent":
+        return monet.cleaned(record, require_observation)
     if wanted == "supervised":
         return _to_imitate(shaped)
     if shaped.kind == "pairs":
@@ -69,6 +71,8 @@ def _to_imitate(shaped: Shaped) -> Record | LeftOut:
     record = shaped.record
     if shaped.kind == "supervised":
         return record
+    if shaped.kind == "latent":
+        return monet.without_markup(record)
     if shaped.kind == "labelled":
         return _split_last_answer(replace(record, labels=())) if record.labels[0] else LeftOut("it is labelled bad")
     if shaped.kind == "scored" and len(record.replies) != 1:

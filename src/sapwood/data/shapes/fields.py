@@ -49,7 +49,8 @@ SPELLINGS = {
     "rejected_attention_mask": ("rejected_attention_mask",),
     "chosen_labels": ("chosen_labels",),
     "rejected_labels": ("rejected_labels",),
-    "media": ("images", "image", "videos", "video", "audios", "audio"),
+    "images": ("images", "image"),
+    "media": ("videos", "video", "audios", "audio"),
 }
 TEMPLATE = "data.prompt_template"  # stands where a column's name would
 _ROLE_OF = {spelling: role for role, spellings in SPELLINGS.items() for spelling in spellings}
@@ -66,7 +67,7 @@ _DISPLACED = {
     "completions": ("chosen", "rejected", "completion", *_TOKENS),
     "chosen": _TOKENS,
     "score": ("label",),
-    "text": tuple(SPELLINGS),
+    "text": tuple(role for role in SPELLINGS if role != "images"),
 }
 _NO_NUMBER = ("", "nan", "na", "n/a", "none", "null")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -129,6 +130,9 @@ class Fields:
 
     def __contains__(self, role: str) -> bool:
         return role in self._found
+
+    def assign(self, role: str, column: str) -> None:
+        self._found[role] = [(column, self.row[column])]
 
     def is_null(self, role: str) -> bool:
         """Whether the row has a column for this part, but nothing in it."""

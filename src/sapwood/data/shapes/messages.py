@@ -5,9 +5,11 @@ import re
 from itertools import takewhile
 from typing import Any
 
+from sapwood.data.marks import UNNUMBERED
 from sapwood.data.reading.rows import column_key, describe
 from sapwood.data.records import Message, RowError
 from sapwood.data.shapes.fields import as_list, as_number, as_structure, as_text, is_missing
+from sapwood.data.shapes.images import PART_TYPES, as_picture
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -125,7 +127,7 @@ def _weight(item: dict[str, Any], field: str) -> float:
 
 def _are_parts(content: dict[str, Any] | list[Any]) -> bool:
     parts = content if isinstance(content, list) else []
-    return bool(parts) and all(isinstance(part, dict) and part.get("type") in ("text", "image") for part in parts)
+    return bool(parts) and all(isinstance(part, dict) and part.get("type") in ("text", *PART_TYPES) for part in parts)
 
 
 def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]:
@@ -134,10 +136,13 @@ def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]
     for index, value in enumerate(parts):
         where = f"{field}[{index}]"
         part = value if isinstance(value, dict) else {"text": value}
-        kind = part.get("type") or "text"
+        kind = part.get("type") or ("image" if _first(part, "image", "image_url", "bytes") else "text")
         body = _first(part, "text", "value", "thinking", "reasoning", "content")
         if kind in ("text", "input_text", "output_text"):
             message["content"] += as_text(body, where)
+        elif kind in PART_TYPES:
+            message["content"] += UNNUMBERED
+            message.setdefault("images", []).append(as_picture(part, where))
         elif kind in ("reasoning", "thinking"):
             message["reasoning_content"] = message.get("reasoning_content", "") + as_text(body, where)
         elif kind in ("tool_call", "tool_calls", "tool_use"):
@@ -149,7 +154,7 @@ def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]
             results.extend(_read_message(result, where))
         else:
             raise RowError(
-                f"'{where}' is a part of type {str(kind)[:40]!r}, and only text, reasoning and tool "
+                f"'{where}' is a part of type {str(kind)[:40]!r}, and only text, images, reasoning and tool "
                 "calls can be read. Remove the part, or leave such rows out with data.filter."
             )
     return results

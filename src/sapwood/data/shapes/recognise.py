@@ -8,7 +8,9 @@ from typing import Any
 from sapwood.config.data import Reading
 from sapwood.data.reading.rows import describe
 from sapwood.data.records import Kind, Message, Record, RowError
+from sapwood.data.shapes import monet
 from sapwood.data.shapes.fields import TEMPLATE, Fields, as_label, as_list, as_number, as_text
+from sapwood.data.shapes.images import with_images
 from sapwood.data.shapes.messages import after_prompt, as_messages, as_tools, last_answer, split_shared, transcript
 from sapwood.data.shapes.tokens import read_tokens
 
@@ -29,12 +31,15 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> S
     """With `prompt_only`, answers, labels and scores may hold anything, because only rewards read them."""
     if "media" in fields and fields.peek("media") not in ("", [], "[]"):
         raise RowError(
-            f"'{fields.name('media')}' holds media, and only text can be read. To train on the text alone, "
+            f"'{fields.name('media')}' holds media, and only text and images can be read. To train without it, "
             "remove that column, by hand or with data.transform."
         )
     if tokenised := read_tokens(fields):
-        shaped = _with_label(fields, Shaped(tokenised[0], "tokenised rows", tokenised[1]))
+        shaped = _with_label(fields, Shaped(tokenised[0], "tokenised rows", with_images(fields, tokenised[1])))
         return replace(shaped, shape="tokenised pairs") if shaped.kind == "pairs" else shaped
+    has_shape = "text" in fields or "chosen" in fields or _prompt_role(fields, prompt_only)
+    if column := None if has_shape else monet.chat_column(fields):
+        fields.assign("messages", column)
     shaped = _read_text_row(fields, settings.style, prompt_only)
     if not prompt_only:
         _check_mapping_applied(fields, settings, shaped)
@@ -45,8 +50,18 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> S
     if tools or options:
         tools = tools and as_tools(tools, fields.name("tools"))
         options = {name: value for name, value in options.items() if value is not None}
-        return replace(shaped, record=replace(shaped.record, tools=tools, template_options=options))
-    return shaped
+        shaped = replace(shaped, record=replace(shaped.record, tools=tools, template_options=options))
+    if (record := with_images(fields, shaped.record)) is not shaped.record:
+        shaped = replace(shaped, record=record)
+    return _as_monet(shaped, bool(column)) if isinstance(record.prompt, list) and (column or record.images) else shaped
+
+
+def _as_monet(shaped: Shaped, is_in_its_column: bool) -> Shaped:
+    has_markup = monet.has_markup(shaped.record)
+    record = monet.with_questions_placed(shaped.record) if has_markup or is_in_its_column else shaped.record
+    if has_markup and shaped.kind == "supervised":
+        return Shaped("latent", "chats with latent markup", record)
+    return replace(shaped, record=monet.opening(record) if has_markup and shaped.kind == "prompts" else record)
 
 
 def _check_mapping_applied(fields: Fields, settings: Reading, shaped: Shaped) -> None:

@@ -1,0 +1,54 @@
+"""Takes images through a chat template, and puts their tokens into a path."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.data.images.imager import Shown
+from sapwood.data.marks import IMAGES
+from sapwood.data.records import RowError
+from sapwood.data.rendering.branches import Run
+
+
+def as_parts(text: str) -> list[dict[str, Any]]:
+    """Text with marks, as the content parts that a processor's template takes."""
+    first, *rest = IMAGES.split(text)
+    parts = [{"type": "text", "text": first}]
+    for words in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": words}]
+    return [part for part in parts if part.get("text") != ""]
+
+
+def with_marks(rendered: str, placeholder: str, marks: Sequence[str]) -> str | None:
+    """A template's text with each image's mark back in its place; None if it did not show each image once."""
+    first, *rest = rendered.split(placeholder)
+    return first + "".join(map(str.__add__, marks, rest)) if len(rest) == len(marks) else None
+
+
+def image_places(run: Run, patch_id: int) -> NDArray[np.int64]:
+    """Where the one token is that stands for each image."""
+    places = np.flatnonzero(run.ids == patch_id)
+    if len(places) != len(run.marks):
+        raise RowError(
+            "it has an image's token where there is no image. If it is tokenised already, write it as messages; "
+            "otherwise name another template with data.template."
+        )
+    return places
+
+
+def with_image_tokens(run: Run, patch_id: int, shown: Mapping[str, Shown]) -> Run:
+    """Replaces the one token that has stood for each image with all of the image's. None of them is trained."""
+    if not len(places := image_places(run, patch_id)):
+        return run
+    widths = np.ones(len(run.ids), dtype=np.int64)
+    widths[places] = [len(shown[mark][0]) for mark in run.marks]
+    ids, weights, images = run.ids.repeat(widths), run.weights.repeat(widths), []
+    for mark, stop in zip(run.marks, widths.cumsum()[places].tolist(), strict=True):
+        tokens, image = shown[mark]
+        start = stop - len(tokens)
+        ids[start:stop], weights[start:stop] = tokens, 0
+        images.append(replace(image, start=start, stop=stop))
+    return Run(ids, weights, run.marks, tuple(images))
