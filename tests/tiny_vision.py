@@ -1,6 +1,10 @@
 """Tiny random vision-language models of both families, with the files that the real ones come with."""
 
+import atexit
 import json
+import shutil
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -110,3 +114,10 @@ def save_model(folder, family, seed=0, markup=False, tied=False, **text_override
 def picture(seed, size=(56, 84)):
     """Noise of this width and height."""
     return PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+@cache
+def folder_of(family, markup=False):
+    """A saved model that tests share. Leave it unchanged."""
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix=f"tiny-{family}-"), ignore_errors=True)
+    return save_model(folder, family, markup=markup)

@@ -52,6 +52,8 @@ class ModelSettings(Section):
     """Where to run. `auto` takes a GPU when there is one; `spread` shares the layers among all, for inference."""
     dropout: bool = False
     """Whether the dropout in the model's own config applies during training."""
+    train_vision: bool = False
+    """Whether the vision encoder and its connector are trained too. Frozen, they run once for each image."""
     quantization: Quantization | None = None
     """Quantises the weights as they load. Training then needs an adapter."""
     attention: Location | None = None

@@ -17,7 +17,7 @@ def _zero_as_none(value: Any) -> Any:
 
 class RolloutSettings(Section):
     SPEED_KEYS: ClassVar[frozenset[str]] = frozenset({"cache_tokens", "log_groups"})
-    GREEDY_KEYS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens", "stop", "cache_tokens"})
+    GREEDY_KEYS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens", "stop", "latent_slots", "cache_tokens"})
     SAMPLING_KEYS: ClassVar[frozenset[str]] = frozenset({"temperature", "top_k", "top_p"})
 
     group_size: PositiveInt = 8
@@ -32,6 +32,8 @@ class RolloutSettings(Section):
     """Samples among the likeliest tokens that together reach this probability."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)] = ()
     """Strings that end a reply, besides the model's stop tokens. The reply keeps the string."""
+    latent_slots: PositiveInt | None = None
+    """The latents in a block of latent thinking. By default as many as the model was trained with, if it was."""
     cache_tokens: PositiveInt = 32768
     """The most tokens whose keys and values are held at once. Replies beyond that are sampled in turns."""
     log_groups: NonNegativeInt = 1

@@ -1,7 +1,7 @@
 """The self-check: at load, a small pack is scored both ways, and a mismatch selects the plain path."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sapwood.engine.controls import Controls
+from sapwood.engine.image_check import ImageProbe
 from sapwood.engine.runner import Runner
 from sapwood.engine.seam import IMPLEMENTATION, Unsupported
-from sapwood.engine.team import Team
+from sapwood.engine.team import SOLO, Team
+from sapwood.engine.vision import Vision
 from sapwood.errors import SapwoodError, first_line
 from sapwood.models.quantize import is_quantized
+from sapwood.models.vision import reads_images
 from sapwood.trees.tree import Branch
 
 logger = logging.getLogger(__name__)
@@ -25,10 +29,12 @@ OTHER_SHAPES = {torch.float32: 1e-3, torch.bfloat16: 8e-2}
 LOUD = 50.0  # the root mean square of logits at which any soft-cap shows
 
 
-def make_runner(model: PreTrainedModel, *, packing: bool = True, team: Team = Team()) -> Runner:
+def make_runner(model: PreTrainedModel, *, packing: bool = True, team: Team = SOLO) -> Runner:
     """The fastest way to run `model` that gives the model's own results."""
-    probe, original = _probe(model), model.config._attn_implementation
-    runner = Runner(model, packed=False, separate_head=True, own_implementation=original, team=team)
+    probe, original = _probe(model), model.config.get_text_config()._attn_implementation
+    runner = Runner(
+        model, packed=False, separate_head=True, own_implementation=original, controls=Controls(model), team=team
+    )
     try:
         plain = _trace(runner, probe)
         if model.can_generate():
@@ -50,16 +56,35 @@ def make_runner(model: PreTrainedModel, *, packing: bool = True, team: Team = Te
             f"The model {model.name_or_path} lets a token see those after it, so it would read what it is to predict. "
             "Name a causal language model."
         )
+    runner, check_image = _with_vision(runner, probe[0])
     if not packing:
         return runner
     packed = replace(runner, packed=True)
     try:
         _try_packs(packed, probe, plain.states)
+        check_image(packed)
     except Exception as error:
         logger.warning("Taking the plain, slower path, because this model cannot run on packs: %s.", _reason(error))
-        model.set_attn_implementation(original)
+        runner.set_attention(original)
         return runner
     return packed
+
+
+def _with_vision(runner: Runner, text: Branch) -> tuple[Runner, Callable[[Runner], None]]:
+    """`runner` with the model's vision if it passes, and the test that any other way of running must pass too."""
+    if not reads_images(runner.model.config):
+        return runner, lambda other: None
+    try:
+        probe = ImageProbe(runner.model.config, text)
+        expected = runner.team.forward(lambda: probe.own_states(runner))
+
+        def check(other: Runner) -> None:
+            _compare(other, probe.states(other), expected, "its outputs on an image")
+
+        check(runner)
+    except Exception as error:  # rows of text can still be trained on
+        return replace(runner, why_blind=_reason(error)), lambda other: None
+    return replace(runner, vision=Vision(runner.model)), check
 
 
 @torch.no_grad()
@@ -144,12 +169,16 @@ def _try_packs(runner: Runner, probe: list[Branch], expected: Tensor) -> None:
     if getattr(runner.model.config.get_text_config(), "attn_temperature_tuning", False):
         # This starts thousands of tokens into a row, where no small probe reaches.
         raise Unsupported("it scales attention by a token's place in the row, not by its position id")
-    runner.model.set_attn_implementation(IMPLEMENTATION)
+    runner.set_attention(IMPLEMENTATION)
     packed = _trace(runner, probe)
     if packed.leak:
         raise Unsupported("a recurrent, convolutional or linear-attention layer carries one example into the next")
-    errors = _errors(packed.states, expected)
+    _compare(runner, packed.states, expected, "its outputs")
+
+
+def _compare(runner: Runner, actual: Tensor, expected: Tensor, subject: str) -> None:
+    errors = _errors(actual, expected)
     # In bf16 a near tie between two experts can flip, which moves a few tokens a long way.
     error = errors.max() if _rounding(runner) == torch.float32 else errors.quantile(0.75)
     if not error <= OTHER_SHAPES[_rounding(runner)]:
-        raise Unsupported(f"its outputs differ from a plain forward pass by {error:.2%}")
+        raise Unsupported(f"{subject} differ from a plain forward pass by {error:.2%}")

@@ -7,12 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache
 
 from sapwood.engine.attention import PackAttention
-from sapwood.engine.runner import Runner
+from sapwood.engine.runner import Runner, as_argument
 from sapwood.engine.scorer import Scorer
 from sapwood.engine.seam import Layer
 from sapwood.trees.pack import Pack
@@ -25,7 +24,7 @@ class Decoder(Protocol):
         """Runs the prompts. Returns the states [replies, width] that predict each reply's first token."""
 
     def advance(self, tokens: Tensor, keep: Tensor | None) -> Tensor:
-        """Goes on with the replies at `keep`, or with all of them, each extended by its one of `tokens`."""
+        """Goes on with the replies at `keep`, or with all of them, each extended by its id or its embedding."""
 
 
 @dataclass
@@ -39,12 +38,11 @@ class _LayerCache:
 class SharedDecoder:
     """Decodes the replies to several prompts as one pack, whose tokens each read their own prompt's cache."""
 
-    def __init__(
-        self, scorer: Scorer, prompts: Sequence[NDArray[np.int32]], counts: Sequence[int], length: int
-    ) -> None:
+    def __init__(self, scorer: Scorer, prompts: Sequence[Branch], counts: Sequence[int], length: int) -> None:
         self._scorer, self._prompts, self._length = scorer, prompts, length
         device = scorer.device
         self._prompt_lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        self._shifts = torch.zeros_like(self._prompt_lengths)  # of a reply's positions from its depths, by images
         # Each reply still running has a prompt, and a slot among that prompt's replies.
         self._prompt_of = torch.repeat_interleave(torch.tensor(counts, device=device))
         self._slot_of = torch.cat([torch.arange(count, device=device) for count in counts])
@@ -53,18 +51,20 @@ class SharedDecoder:
         self._written = self._layer = 0
 
     def start(self) -> Tensor:
-        trees = [Tree((Branch.reply(prompt, []),)) for prompt in self._prompts]
+        trees = [Tree((prompt,)) for prompt in self._prompts]
         states: dict[int, Tensor] = {}
         for group in group_packed(trees, self._scorer.budget):
-            states.update(zip(group, self._prefill(group, Pack.of([trees[i].branches[0] for i in group])), strict=True))
+            states.update(zip(group, self._prefill(group), strict=True))
         return torch.stack([states[index] for index in range(len(trees))])[self._prompt_of]
 
-    def _prefill(self, group: list[int], pack: Pack) -> Tensor:
+    def _prefill(self, group: list[int]) -> Tensor:
+        prompts = [self._prompts[index] for index in group]
+        pack = Pack.of(prompts)
         attention = PackAttention(pack, self._scorer.device)
         longest = max(map(len, self._prompts))
         # Padding repeats a real token, and is masked when read.
         padded = np.stack([np.pad(path, (0, longest - len(path)), mode="edge") for path in pack.paths])
-        positions = torch.from_numpy(padded).to(self._scorer.device)
+        places = torch.from_numpy(padded).to(self._scorer.device)
         self._layer = 0
 
         def attend_and_keep(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
@@ -73,12 +73,13 @@ class SharedDecoder:
                 parts = [[x.new_empty(rows, x.shape[1], n, x.shape[2]) for x in (key, value)] for rows, n in sizes]
                 self._caches.append(_LayerCache(*parts))
             for cache, states in zip(self._caches[self._layer].prompts, (key, value), strict=True):
-                cache[group] = states[positions].transpose(1, 2)
+                cache[group] = states[places].transpose(1, 2)
             self._layer += 1
             return attention(query, key, value, layer)
 
-        ids = torch.from_numpy(pack.ids).to(self._scorer.device)
-        return self._run(ids, attention.depths, attend_and_keep)[positions[:, -1]]
+        tokens, positions = self._scorer.runner.row_of(prompts, pack)
+        self._shifts[group] = positions.view(-1, len(pack)).amax(0)[places].amax(1) + 1 - self._prompt_lengths[group]
+        return self._run(tokens, positions, attend_and_keep)[places[:, -1]]
 
     def advance(self, tokens: Tensor, keep: Tensor | None) -> Tensor:
         if keep is not None:
@@ -96,7 +97,7 @@ class SharedDecoder:
             visible = real & layer.window.allows(depths[:, None], key_depths) if layer.window else real
             return self._attend(query, key, value, layer, visible)
 
-        return self._run(tokens, depths, attend)
+        return self._run(tokens, depths + self._shifts[self._prompt_of], attend)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, visible: Tensor) -> Tensor:
         cache, self._layer = self._caches[self._layer], self._layer + 1
@@ -116,17 +117,19 @@ class SharedDecoder:
         grid[self._prompt_of, :, self._slot_of] = rows
         return (grid.flatten(2, 3) @ matrices).unflatten(2, (self._slots, repeats))[self._prompt_of, :, self._slot_of]
 
-    def _run(self, ids: Tensor, depths: Tensor, attention: Any) -> Tensor:
+    def _run(self, tokens: Tensor, positions: Tensor, attention: Any) -> Tensor:
         runner = self._scorer.runner
-        return runner.states_of(runner.run_row(ids, depths, attention))[0]
+        return runner.states_of(runner.run_row(tokens, positions, attention))[0]
 
 
 class PlainDecoder:
     """Decodes the replies to one prompt with the model's own cache, for models that cannot run on packs."""
 
-    def __init__(self, runner: Runner, prompt: NDArray[np.int32], count: int) -> None:
+    def __init__(self, runner: Runner, prompt: Branch, count: int) -> None:
         self._runner, self._count = runner, count
-        self._ids = torch.tensor(prompt, dtype=torch.long, device=runner.model.device)[None]
+        tokens, positions = runner.row_of([prompt], Pack.of([prompt]))
+        self._tokens = tokens[None]  # ids, or embeddings once an image or a latent is among them
+        self._positions = positions if prompt.images else None  # a model works out those of text by itself
         # The argument's name depends on the model and on the version of transformers.
         arguments = inspect.signature(runner.module.forward).parameters
         self._argument = next((name for name in ("cache", "past_key_values", "cache_params") if name in arguments), "")
@@ -134,30 +137,37 @@ class PlainDecoder:
 
     def start(self) -> Tensor:
         states = self._run()
-        self._select(self._ids.new_zeros(self._count))
+        self._select(torch.zeros(self._count, dtype=torch.long, device=states.device))
         return states.expand(self._count, -1)
 
     def advance(self, tokens: Tensor, keep: Tensor | None) -> Tensor:
         if keep is not None:
             self._select(keep)
-        if self._ids.shape[1] == self._runner.regime_boundary:
+        if self._tokens.shape[1] == self._runner.regime_boundary:
             self._cache = None  # from here on, every earlier token is encoded differently too
-        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
+        parts = [self._tokens, tokens[:, None]]
+        if any(part.is_floating_point() for part in parts):
+            embed = self._runner.model.get_input_embeddings()
+            parts = [part if part.is_floating_point() else embed(part) for part in parts]
+        self._tokens = torch.cat(parts, 1)
+        if self._positions is not None:
+            following = (self._positions.max() + 1).expand_as(self._positions[..., :1])
+            self._positions = torch.cat([self._positions, following], -1)
         return self._run()
 
     def _select(self, rows: Tensor) -> None:
-        self._ids = self._ids[rows]
+        self._tokens = self._tokens[rows]
         if self._cache is not None:
             self._cache.reorder_cache(rows)
 
     def _run(self) -> Tensor:
+        new = slice(None) if self._cache is None else slice(-1, None)
+        options: dict[str, Any] = {} if self._cache is None else {self._argument: self._cache}
+        if self._positions is not None:
+            positions = self._positions[..., None, new]
+            options["position_ids"] = positions.expand(*positions.shape[:-2], len(self._tokens), -1)
         with self._runner.own_attention():
-            if self._cache is None:
-                output = self._runner.module(input_ids=self._ids, use_cache=True)
-            else:
-                output = self._runner.module(
-                    input_ids=self._ids[:, -1:], use_cache=True, **{self._argument: self._cache}
-                )
+            output = self._runner.module(**as_argument(self._tokens[:, new]), use_cache=True, **options)
         # With no cache that can be reordered, each token runs the whole text again.
         cache = getattr(output, self._argument, None)
         self._cache = cache if isinstance(cache, Cache) else None

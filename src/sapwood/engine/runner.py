@@ -10,11 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from sapwood.data.images.imager import SUPPORTED
 from sapwood.engine.attention import PackAttention
+from sapwood.engine.controls import Controls
 from sapwood.engine.head import Head
+from sapwood.engine.inputs import Inputs, embed, is_text
 from sapwood.engine.pieces import Piece
 from sapwood.engine.seam import IMPLEMENTATION, Attention, Unsupported
 from sapwood.engine.team import Team
+from sapwood.engine.vision import Vision
+from sapwood.errors import SapwoodError
 from sapwood.trees.pack import Indices, Pack
 from sapwood.trees.tree import Branch
 
@@ -35,9 +40,13 @@ class Runner:
     model: PreTrainedModel
     packed: bool
     separate_head: bool  # when false, the states are the model's own logits
-    own_implementation: str  # of attention
+    own_implementation: str  # of the text model's attention
+    controls: Controls
     weights: Callable[[], AbstractContextManager[None]] = nullcontext  # a reference swaps its own in meanwhile
     team: Team = field(default_factory=Team)
+    vision: Vision | None = None
+    why_blind: str = f"it is not a {SUPPORTED}"  # if there is no `vision`
+    banned: tuple[int, ...] = ()  # tokens that the head gives no probability
 
     @property
     def module(self) -> nn.Module:
@@ -49,7 +58,8 @@ class Runner:
 
     @property
     def head(self) -> Head:
-        return replace(Head.of(self.model), weights=self.weights) if self.separate_head else Head(nn.Identity())
+        head = replace(Head.of(self.model), weights=self.weights) if self.separate_head else Head(nn.Identity())
+        return replace(head, banned=self.banned)
 
     @property
     def regime_boundary(self) -> int | None:
@@ -69,17 +79,41 @@ class Runner:
     def states_of(self, output: Any) -> Tensor:
         return (output.last_hidden_state if self.separate_head else output.logits).to(self.model.device)
 
-    def run_row(self, ids: Tensor, depths: Tensor, attention: Attention, **options: Any) -> Any:
-        """Runs `ids` [tokens] as one row, in which `attention` decides what each token sees."""
+    def inputs(self, branches: Sequence[Branch], paths: Sequence[Indices] | None = None) -> Inputs:
+        """The inputs of `branches`, which lie along `paths` or else end to end. Each distinct image is encoded once."""
+        if self.vision is None and any(branch.images for branch in branches):
+            raise SapwoodError(
+                f"The model {self.model.name_or_path} cannot read images: {self.why_blind}. "
+                "Name another model, or use rows without images."
+            )
+        if paths is None:
+            ends = np.cumsum([len(branch) for branch in branches])
+            paths = np.split(np.arange(ends[-1]), ends[:-1])
+        return embed(self.model, self.vision, branches, paths, 1 + max(int(path[-1]) for path in paths))
+
+    def row_of(self, branches: Sequence[Branch], pack: Pack) -> tuple[Tensor, Tensor]:
+        """The tokens and the positions that `run_row` needs for the pack of `branches`."""
+        if is_text(branches):  # some models make more of an id than its embedding
+            return torch.from_numpy(pack.ids).to(self.model.device), torch.from_numpy(pack.depths).to(self.model.device)
+        inputs = self.inputs(branches, pack.paths)
+        return inputs.embeddings, inputs.positions
+
+    def run_row(self, tokens: Tensor, positions: Tensor, attention: Attention, **options: Any) -> Any:
+        """Runs ids [tokens] or embeddings [tokens, width] as one row, in which `attention` decides what each sees."""
         return self.module(
-            input_ids=ids[None],
-            position_ids=depths[None],
+            **as_argument(tokens[None]),
+            position_ids=positions.unsqueeze(-2),
             # Without a mask, transformers would guess at sequence boundaries from the position ids.
-            attention_mask=torch.ones_like(ids, dtype=torch.bool)[None],
+            attention_mask=torch.ones(1, len(tokens), dtype=torch.bool, device=tokens.device),
             use_cache=False,
             sapwood_attention=attention,
             **options,
         )
+
+    def set_attention(self, implementation: str) -> None:
+        """A vision or audio encoder keeps its own."""
+        has_parts = "text_config" in self.model.config.sub_configs
+        self.model.set_attn_implementation({"text_config": implementation} if has_parts else implementation)
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
@@ -87,18 +121,18 @@ class Runner:
         if not self.packed:
             yield
             return
-        self.model.set_attn_implementation(self.own_implementation)
+        self.set_attention(self.own_implementation)
         try:
             yield
         finally:
-            self.model.set_attn_implementation(IMPLEMENTATION)
+            self.set_attention(IMPLEMENTATION)
 
     def _run_packed(self, branches: Sequence[Branch], options: dict[str, bool]) -> States:
         pack = Pack.of(branches)
         attention = PackAttention(pack, self.model.device)
         piece = Piece(self.team.context, len(pack), pad=int(pack.depths.argmax()))
-        ids = torch.from_numpy(pack.ids[piece.indices]).to(self.model.device)
-        output = self.run_row(ids, attention.depths[piece.indices], piece.around(attention), **options)
+        tokens, positions = self.row_of(branches, pack)
+        output = self.run_row(tokens[piece.indices], positions[..., piece.indices], piece.around(attention), **options)
         if not attention.used:
             raise Unsupported("it does not use transformers' attention interface")
         return States(piece.joined(self.states_of(output)[0]), pack.paths, getattr(output, "router_logits", None))
@@ -106,13 +140,20 @@ class Runner:
     def _run_padded(self, branches: Sequence[Branch], options: dict[str, bool]) -> States:
         lengths = np.array([len(branch) for branch in branches])
         real = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.zeros(real.shape, dtype=np.int64)
-        ids[real] = np.concatenate([branch.ids for branch in branches])
-        output = self.module(
-            input_ids=torch.from_numpy(ids).to(self.model.device),
-            attention_mask=torch.from_numpy(real).to(self.model.device, torch.long),
-            use_cache=False,
-            **options,
-        )
         paths = [row * real.shape[1] + np.arange(length) for row, length in enumerate(lengths)]
+        places = np.where(real, np.arange(real.size).reshape(real.shape), 0)  # padding repeats the first token
+        if is_text(branches):
+            ids = np.zeros(real.shape, dtype=np.int64)
+            ids[real] = np.concatenate([branch.ids for branch in branches])
+            rows = {"input_ids": torch.from_numpy(ids).to(self.model.device)}
+        else:
+            inputs = self.inputs(branches, paths)[torch.from_numpy(places)]
+            rows = {"inputs_embeds": inputs.embeddings, "position_ids": inputs.positions}
+        mask = torch.from_numpy(real).to(self.model.device, torch.long)
+        output = self.module(**rows, attention_mask=mask, use_cache=False, **options)
         return States(self.states_of(output).flatten(0, 1), paths, getattr(output, "router_logits", None))
+
+
+def as_argument(rows: Tensor) -> dict[str, Tensor]:
+    """Ids [rows, tokens] or embeddings [rows, tokens, width], by the name under which a model takes them."""
+    return {"inputs_embeds" if rows.is_floating_point() else "input_ids": rows}

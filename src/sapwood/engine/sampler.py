@@ -1,7 +1,7 @@
 """Samples replies. Methods know only `Sampler`, so an inference server can stand in for `LocalSampler`."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -12,28 +12,10 @@ from torch import Tensor
 from sapwood.config.rollout import RolloutSettings
 from sapwood.engine.decoding import Decoder, PlainDecoder, SharedDecoder
 from sapwood.engine.head import CHUNK_LOGITS
+from sapwood.engine.replies import Reply, Request
 from sapwood.engine.scorer import Scorer
+from sapwood.engine.thinking import force, with_latents
 from sapwood.errors import SapwoodError
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: NDArray[np.int32]
-    seeds: Sequence[int | None]  # one for each reply, which decides it alone; None asks for the greedy reply
-
-
-@dataclass
-class Reply:
-    """`logp` and `entropy` are of softmax(logits / temperature), before top-k and top-p narrow it."""
-
-    ids: list[int] = field(default_factory=list)  # with the stop token, if there was one
-    logp: list[float] = field(default_factory=list)
-    entropy: list[float] = field(default_factory=list)
-    truncated: bool = True
-
-    def text(self, stop_ids: Collection[int], decode: Callable[..., str]) -> str:
-        """Without the stop token, and without any other special token."""
-        return decode(self.ids[:-1] if self.ids[-1] in stop_ids else self.ids, skip_special_tokens=True)
 
 
 class Sampler(Protocol):
@@ -45,9 +27,13 @@ class Sampler(Protocol):
 class _Part:
     """Some or all of a request's replies."""
 
-    prompt: NDArray[np.int32]
+    request: Request
     seeds: Sequence[int | None]
     replies: Sequence[Reply]
+
+    @property
+    def prompt(self) -> NDArray[np.int32]:
+        return self.request.prompt
 
 
 @dataclass(frozen=True)
@@ -64,7 +50,7 @@ class LocalSampler:
     def sample(self, requests: Sequence[Request]) -> list[list[Reply]]:
         replies = [[Reply() for _ in request.seeds] for request in requests]
         for wave in self._waves(sorted(self._parts(requests, replies), key=lambda part: len(part.prompt))):
-            prompts, counts = [part.prompt for part in wave], [len(part.seeds) for part in wave]
+            prompts, counts = [part.request.branch for part in wave], [len(part.seeds) for part in wave]
             if self._can_share(wave[-1]):
                 self._decode(SharedDecoder(self.scorer, prompts, counts, self.settings.max_new_tokens), wave)
             else:
@@ -85,11 +71,11 @@ class LocalSampler:
     def _parts(self, requests: Sequence[Request], replies: list[list[Reply]]) -> Iterator[_Part]:
         budget, length = self.settings.cache_tokens, self.settings.max_new_tokens
         for request, group in zip(requests, replies, strict=True):
-            prompt, shared = request.prompt, self._can_share(_Part(request.prompt, (), ()))
+            prompt, shared = request.prompt, self._can_share(_Part(request, (), ()))
             size = (budget - len(prompt)) // length if shared else budget // (len(prompt) + length)
             size = min(max(size, 1), self._most_replies())
             for start in range(0, len(group), size):
-                yield _Part(prompt, request.seeds[start : start + size], group[start : start + size])
+                yield _Part(request, request.seeds[start : start + size], group[start : start + size])
 
     def _waves(self, parts: list[_Part]) -> Iterator[list[_Part]]:
         """Runs of parts, which come shortest prompt first, that fit in memory together."""
@@ -106,8 +92,15 @@ class LocalSampler:
             yield wave
 
     def _decode(self, decoder: Decoder, wave: list[_Part]) -> None:
-        settings, head, device = self.settings, self.scorer.runner.head, self.scorer.device
+        settings, runner, device = self.settings, self.scorer.as_sampled(self.settings).runner, self.scorer.device
+        head, thinking = runner.head, runner.controls.thinking(settings)
+        if thinking and not runner.separate_head:
+            raise SapwoodError(
+                f"The model {runner.model.name_or_path} cannot think in latents, since its states cannot be had apart "
+                "from its logits. Name another model."
+            )
         running = [reply for part in wave for reply in part.replies]
+        requests = [part.request for part in wave for _ in part.replies]
         seeds = [seed for part in wave for seed in part.seeds]
         greedy = torch.tensor([seed is None for seed in seeds], device=device)
         uniforms = np.stack([np.random.default_rng(seed or 0).random(settings.max_new_tokens) for seed in seeds])
@@ -123,11 +116,15 @@ class LocalSampler:
             if None in seeds:
                 tokens = torch.where(greedy, logp.argmax(-1), tokens)
             results = tokens.tolist(), logp.gather(1, tokens[:, None])[:, 0].tolist(), entropy.tolist()
-            for reply, token, token_logp, token_entropy in zip(running, *results, strict=True):
+            for row, (reply, token, token_logp, token_entropy) in enumerate(zip(running, *results, strict=True)):
+                if thinking and (forced := force(thinking, requests[row], reply, states[row])) is not None:
+                    tokens[row], token, token_logp, token_entropy = forced, forced, 0.0, 0.0
+                elif thinking and token == thinking.start:
+                    reply.blocks.append(range(position, position + 1))
                 reply.ids.append(token)
                 reply.logp.append(token_logp)
                 reply.entropy.append(token_entropy)
-                reply.truncated = not self._has_stopped(reply.ids)
+                reply.truncated = not self._has_stopped(reply)
                 self.on_token(reply)
             rows = [row for row, reply in enumerate(running) if reply.truncated]
             if not rows or position + 1 == settings.max_new_tokens:
@@ -135,10 +132,16 @@ class LocalSampler:
             keep = None
             if len(rows) < len(running):
                 running, keep = [running[row] for row in rows], torch.tensor(rows, device=device)
+                requests = [requests[row] for row in rows]
                 tokens, draws, greedy = tokens[keep], draws[keep], greedy[keep]
+            if thinking:
+                tokens = with_latents(tokens, running, runner.model.get_input_embeddings())
             states = decoder.advance(tokens, keep)
 
-    def _has_stopped(self, ids: list[int]) -> bool:
+    def _has_stopped(self, reply: Reply) -> bool:
+        ids = reply.ids[reply.blocks[-1].stop :] if reply.blocks else reply.ids  # a block's own tokens are no text
+        if not ids:
+            return False
         if ids[-1] in self.stop_ids:
             return True
         if not self.settings.stop:

@@ -1,7 +1,7 @@
 """The one scoring path: trees in, a number for each trained token out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.config.rollout import RolloutSettings
 from sapwood.engine import head
 from sapwood.engine.balance import balancing_loss, experts_per_token
 from sapwood.engine.pieces import Piece
@@ -29,6 +30,7 @@ class Ask:
     kl_to: "Scorer | None" = None  # the exact KL to this model
     balance: bool = False  # the mixture-of-experts balancing loss
     likeliest: bool = False  # the id of the token that the model ranks first
+    latent_sigma: float | None = None  # for trained slots, whose `logp` is −‖latent − the state before it‖² / 2σ²
 
 
 @dataclass(frozen=True)
@@ -70,17 +72,21 @@ class Scorer:
     def processes(self) -> Processes:
         return self.runner.team.processes
 
+    def as_sampled(self, settings: RolloutSettings) -> "Scorer":
+        """This scorer with the distribution that a sampler draws from, in which control tokens are banned."""
+        return replace(self, runner=replace(self.runner, banned=self.runner.controls.banned(settings)))
+
     def __call__(self, trees: Sequence[Tree], ask: Ask = Ask()) -> Iterator[Scores]:
         """Scores this process's share of `trees`, a pack at a time. A tree's branches stay together and in order."""
         team, shares = self.runner.team, deal_trees(trees, self.processes.shares)
-        groups = list(self._groups(trees, shares[self.processes.share]))
+        groups = list(self.groups(trees, shares[self.processes.share]))
         offsets = [0, *accumulate(len(tree.branches) for tree in trees)]
         for group in groups:
             rows = [row for index in group for row in range(offsets[index], offsets[index + 1])]
             branches = [branch for index in group for branch in trees[index].branches]
             yield team.forward(partial(self._score, branches, rows, ask))
         if team.in_lockstep:
-            for _ in range(len(groups), max(len(list(self._groups(trees, share))) for share in shares)):
+            for _ in range(len(groups), max(len(list(self.groups(trees, share))) for share in shares)):
                 self._keep_step(int(trees[0].branches[0].ids[-1]), ask)
 
     def _keep_step(self, token: int, ask: Ask) -> None:
@@ -129,7 +135,7 @@ class Scorer:
         boundary = self.runner.regime_boundary
         return boundary is not None and depth > boundary
 
-    def _groups(self, trees: Sequence[Tree], share: list[int]) -> Iterator[list[int]]:
+    def groups(self, trees: Sequence[Tree], share: list[int]) -> Iterator[list[int]]:
         regimes: dict[bool, list[int]] = {}
         for index in share:
             regimes.setdefault(self._is_long(trees[index].depth), []).append(index)
@@ -141,11 +147,14 @@ class Scorer:
     def _run(self, branches: list[Branch], ask: Ask) -> States:
         # A branch's last token predicts nothing. It runs only where something else depends on it.
         if self.runner.model.can_generate() and not ask.balance and self.runner.regime_boundary is None:
-            branches = [Branch(branch.ids[:-1], branch.trained[:-1]) for branch in branches]
+            branches = [branch.prefix(len(branch) - 1) for branch in branches]
         return self.runner(branches, routers=ask.balance)
 
     def _score(self, branches: list[Branch], rows: list[int], ask: Ask) -> Scores:
-        states = self._run(branches, ask)
+        return self.read(self._run(branches, ask), branches, rows, ask)
+
+    def read(self, states: States, branches: list[Branch], rows: list[int], ask: Ask) -> Scores:
+        """The scores of a pack that has run. `rows` are its branches' indices among those of the step."""
         counts = torch.tensor([branch.trained_count for branch in branches])
         mask = (torch.arange(int(counts.max())) < counts[:, None]).to(self.device)
         if self.runner.model.can_generate():
@@ -171,6 +180,7 @@ class Scorer:
         statistics: dict[str, head.Statistic] = {"entropy": head.entropy} if ask.entropy else {}
         if ask.likeliest:
             statistics["likeliest"] = head.likeliest
+        other = None
         if ask.kl_to is not None:
             with torch.no_grad():
                 other = ask.kl_to._run(branches, Ask())
@@ -186,7 +196,27 @@ class Scorer:
             temperature=ask.temperature,
             statistics=statistics,
         )
-        return {name: piece.joined(values) for name, values in read.items()}
+        return _at_slots({name: piece.joined(values) for name, values in read.items()}, states, other, branches, ask)
+
+
+def _at_slots(
+    flat: dict[str, Tensor], states: States, other: States | None, branches: list[Branch], ask: Ask
+) -> dict[str, Tensor]:
+    """A slot holds no token, but a latent under a Gaussian around the state before it (arXiv 2511.21395)."""
+    thinkers = [b.latents[b.trained[b.slots]] for b in branches if b.latents is not None]
+    if not any(map(len, thinkers)):
+        return flat
+    if ask.latent_sigma is None:
+        raise ValueError("a trained slot has no log-probability without Ask.latent_sigma")
+    is_slot = np.concatenate([np.isin(np.flatnonzero(b.trained), () if b.slots is None else b.slots) for b in branches])
+    means = states.values[_sources(states, branches)[is_slot]].float()
+    scale = 2 * ask.latent_sigma**2
+    values = {"logp": -(torch.from_numpy(np.concatenate(thinkers)).to(means.device) - means).square().sum(1) / scale}
+    values["entropy"] = torch.zeros_like(values["logp"])  # it is a constant
+    if other is not None:
+        values["kl"] = (means - other.values[_sources(other, branches)[is_slot]].float()).square().sum(1) / scale
+    mask = torch.from_numpy(is_slot).to(means.device)
+    return flat | {name: flat[name].masked_scatter(mask, values[name]) for name in flat.keys() & values.keys()}
 
 
 def _sources(states: States, branches: list[Branch]) -> Indices:

@@ -13,7 +13,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import PreTrainedModel
 
 from sapwood.config.inference import GenerateConfig
 from sapwood.config.load import read_file
@@ -22,11 +22,14 @@ from sapwood.errors import SapwoodError, first_line, memory_errors_explained
 from sapwood.exporting.card import model_card
 from sapwood.exporting.merge import merged
 from sapwood.inference.loading import load_renderer
-from sapwood.models.load import Loaded, is_classifier, load, load_base
+from sapwood.models.load import Loaded, auto_class, is_classifier, load, load_base
 from sapwood.models.quantize import DTYPES, exact_placement
+from sapwood.models.sample_image import SampleImage
 from sapwood.models.save import write_model
+from sapwood.models.vision import reads_images
 from sapwood.runtime.device import Placement, place
 from sapwood.runtime.files import atomic
+from sapwood.runtime.hub import load_config
 from sapwood.runtime.origin import resolve
 from sapwood.training.events import Listener
 from sapwood.training.folder import RunFolder
@@ -143,7 +146,7 @@ def _reload(folder: Path, model: ModelSettings, placement: Placement, adapter_on
     if adapter_only:
         with warnings.catch_warnings(action="ignore"):
             return PeftModel.from_pretrained(load_base(model, placement, classifier=classifier), folder).eval()
-    auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    auto = auto_class(load_config(model), classifier=classifier)
     options = {"attn_implementation": "eager", "trust_remote_code": model.trust_remote_code}
     return auto.from_pretrained(folder, dtype=placement.dtype, **options).to(placement.device)
 
@@ -152,7 +155,11 @@ def _reload(folder: Path, model: ModelSettings, placement: Placement, adapter_on
 def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
     ids = ids.to(model.device)
     if model.can_generate():
-        logits = model(input_ids=ids, use_cache=False).logits[0].float().cpu()
+        inputs = [{"input_ids": ids}]
+        if reads_images(model.config):  # text alone would not show what became of the vision encoder
+            inputs.append(SampleImage.of(model.config).among(ids[0].cpu()))
+        on_device = [{name: tensor.to(model.device) for name, tensor in each.items()} for each in inputs]
+        logits = torch.cat([model(**each, use_cache=False).logits[0].float().cpu() for each in on_device])
         return logits - logits.mean(-1, keepdim=True)  # a shift changes no probability, and would hide a difference
     return (
         torch.cat([model(input_ids=ids[:, :end], use_cache=False).logits for end in range(1, ids.shape[1], 3)])

@@ -24,6 +24,7 @@ from sapwood.models.attach import Training
 from sapwood.models.load import Loaded, load, load_base
 from sapwood.models.recompute import recompute_layers
 from sapwood.models.shards import Shards
+from sapwood.models.vision import reads_images
 from sapwood.runtime.device import Placement
 from sapwood.runtime.hub import declared_stop_ids, load_config, load_tokenizer
 from sapwood.runtime.origin import Model, resolve
@@ -127,7 +128,10 @@ class Context:
         if settings.context > 1:
             mesh = processes.mesh(share=processes.shares, context=settings.context, tensor=settings.tensor)
             context = mesh["context"].get_group()
-        return make_scorer(loaded.model, self.config, Team(processes, shards, context))
+        scorer = make_scorer(loaded.model, self.config, Team(processes, shards, context))
+        # Replies are scored under the distribution that they were sampled from, so that the ratio starts at 1.
+        is_sampled = self.config.kind == "prompts" and loaded.model.can_generate()
+        return scorer.as_sampled(self.config.rollout) if is_sampled else scorer
 
     def has_dropout(self, trainee: Trainee) -> bool:
         """Whether a training pass of `trainee` differs from one in evaluation mode."""
@@ -155,7 +159,10 @@ class Context:
         if name is not None:
             model = self.config.model.for_other(name)
             adapter = adapter.as_new() if adapter and not resolve(model).adapter else None
-        training = Training(self.steps, self.config.train.seed, () if classifier else self._unlearned_tokens())
+        unlearned = () if classifier else self._unlearned_tokens()
+        # A critic of its own may have no vision encoder.
+        vision = self.config.model.train_vision and (name is None or reads_images(load_config(model)))
+        training = Training(self.steps, self.config.train.seed, unlearned, vision)
         placement = self._loading(model, has_adapter=adapter is not None)
         loaded = load(model, placement, adapter, classifier=classifier, training=training)
         scorer = self._lay_out(loaded, full=loaded.adapter is None)

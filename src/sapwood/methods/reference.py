@@ -65,8 +65,7 @@ def _score(context: Context, scorer: Scorer, adapter: Adapter | None, needs: Nee
                 # Each node has a cache of its own, and what any of them lacks is computed by all.
                 lacking = context.processes.everywhere(partial(_lacking, trees, cache))
                 missing = [trees[index] for index in sorted(set().union(*lacking))]
-                for tree, sums in zip(missing, scorer.sums(missing), strict=True):
-                    cache[_key(tree)] = sums
+                cache.update(dict(zip(map(_key, missing), scorer.sums(missing), strict=True)))
     finally:
         cache.save()
     return Reference(keys.weights, cache, at_start)
@@ -77,4 +76,4 @@ def _lacking(trees: Sequence[Tree], cache: ScoreCache) -> list[int]:
 
 
 def _key(tree: Tree) -> str:
-    return digest(*(array.tobytes() for branch in tree.branches for array in (branch.ids, branch.trained)))
+    return digest(*(part for branch in tree.branches for part in branch.content()))

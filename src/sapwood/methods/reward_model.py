@@ -6,15 +6,23 @@ from sapwood import functional
 from sapwood.config.methods import RewardModelSettings
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scores
+from sapwood.errors import SapwoodError
 from sapwood.methods.base import Context, Method, Pass, Term, Work
 from sapwood.methods.preference import reward_terms
+from sapwood.models.vision import reads_images
 from sapwood.rewards.model import pooled
+from sapwood.runtime.hub import load_config
 
 
 class RewardModel(Method):
     def __init__(self, context: Context) -> None:
         assert isinstance(context.config.method, RewardModelSettings)
         self.smoothing = context.config.method.label_smoothing
+        if reads_images(load_config(context.config.model)):
+            raise SapwoodError(
+                f"transformers has no sequence classifier for {context.config.model.name}, so a reward model made from "
+                "it could not be loaded. Name a text model, or train on the pairs directly with method=dpo."
+            )
         self.policy = context.trainee(classifier=True)
         # transformers scores a batch only when the config and the tokenizer agree on a padding token.
         tokenizer = context.data.renderer.tokenizer

@@ -1,6 +1,7 @@
 """Puts adapters on a loaded model: a new one, saved ones, or a merge of saved ones."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from sapwood.models.adapter import Adapter
 from sapwood.models.adapter_config import new_config, saved_config, saved_type
 from sapwood.models.provenance import base_key, check_provenance
 from sapwood.models.quantize import is_quantized
+from sapwood.models.vision import encoder_paths
 from sapwood.runtime.fetch import fetch
 from sapwood.runtime.origin import Origin, locate
 
@@ -34,6 +36,7 @@ class Training:
     steps: int
     seed: int
     unlearned: Sequence[tuple[int, str]] = ()  # tokens whose embeddings the base model has not learned
+    vision: bool = False  # whether the vision encoder is trained too
 
 
 def saved_adapters(origin: Origin, settings: AdapterSettings | None) -> dict[str, Path]:
@@ -84,6 +87,8 @@ def attach(
             config = new_config(settings, steps)
             _check_fit(config, model, is_alone=True)
             _check_targets(model, config)
+            if not training.vision:
+                _spare_encoder(config, model)
             _train_rows(config, model, [token for token, _ in training.unlearned])
             peft = _add(None, model, config, ACTIVE)
             _keep_loadable(config)
@@ -165,6 +170,16 @@ def _check_targets(model: PreTrainedModel, config: PeftConfig) -> None:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             leaves = dict.fromkeys(name.rpartition(".")[2] for name in names if not name[-1:].isdigit() and name)
             raise SapwoodError(f"adapter: the model has no module '{target}'. {suggest(target, leaves)}")
+
+
+def _spare_encoder(config: PeftConfig, model: PreTrainedModel) -> None:
+    """A name such as q_proj is found in the vision encoder too, and so is every linear layer."""
+    paths, given = encoder_paths(model), getattr(config, "exclude_modules", None)
+    if not paths or not hasattr(config, "exclude_modules"):
+        return
+    patterns = [rf"{re.escape(path)}\..*" for path in paths]
+    patterns += [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(given or ())]
+    config.exclude_modules = "|".join(f"(?:{pattern})" for pattern in patterns)
 
 
 def _train_rows(config: PeftConfig, model: PreTrainedModel, tokens: list[int]) -> None:

@@ -6,13 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
 
 from sapwood.config.adapter import AdapterSettings
 from sapwood.errors import SapwoodError
 from sapwood.models.adapter import Adapter
 from sapwood.models.attach import Training, attach
 from sapwood.models.quantize import is_quantized, keep_differentiable, quantization_config
+from sapwood.models.source import keep_source
+from sapwood.models.vision import critic_class, reads_images, settle_encoder
 from sapwood.runtime import hub
 from sapwood.runtime.device import Placement
 from sapwood.runtime.fetch import fetch
@@ -45,6 +52,7 @@ def load(
         raise SapwoodError(
             f"The model {origin.name} is quantised, so only an adapter can be trained. Add adapter=lora."
         )
+    settle_encoder(base, train=bool(training and training.vision))
     return Loaded(base, attached)
 
 
@@ -67,6 +75,13 @@ def _has_scalar_head(config: Any) -> bool:
     return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
 
 
+def auto_class(config: Any, *, classifier: bool) -> Any:
+    """What plain transformers loads such a model with."""
+    if classifier:
+        return AutoModelForSequenceClassification
+    return AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
+
+
 def load_base(model: Model, placement: Placement, *, classifier: bool, quantized: bool = True) -> PreTrainedModel:
     """The full model, with no adapter."""
     origin, config = resolve(model), hub.load_config(model)
@@ -77,8 +92,10 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
         raise SapwoodError(
             f"The classifier {origin.name} has {config.num_labels} outputs. Name one with a single score."
         )
-    auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
-    if type(config) not in auto._model_mapping and not origin.settings.trust_remote_code:
+    auto = auto_class(config, classifier=classifier)
+    if classifier and reads_images(config):
+        auto = critic_class(config)
+    elif type(config) not in auto._model_mapping and not origin.settings.trust_remote_code:
         needed = "sequence classifier" if classifier else "causal language model"
         raise SapwoodError(
             f"transformers has no {needed} for {origin.name}, a {config.model_type}. Name another model."
@@ -103,6 +120,7 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
     if base.config.model_type != config.model_type:
         logger.warning("Only the text model of %s is loaded, so what is saved will lack its other parts.", origin.name)
     keep_differentiable(base)
+    keep_source(base, model)
     return (base if "device_map" in options or placement.mapped else base.to(placement.device)).eval()
 
 

@@ -11,7 +11,9 @@ from transformers.utils import cached_file
 
 from sapwood.errors import first_line
 from sapwood.models.adapter import Adapter
+from sapwood.models.vision import imager_of
 from sapwood.runtime.files import atomic
+from sapwood.runtime.latent_record import LatentRecord
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -57,6 +59,9 @@ def write_model(
 
 def _copy_processor(model: PreTrainedModel, folder: Path) -> None:
     """A model that also takes images or sound needs these to load."""
+    if imager := imager_of(model):
+        imager.save(folder)
+        return
     for name in PROCESSOR_FILES if model.config.sub_configs else ():
         with suppress(OSError):  # no model has them all
             shutil.copyfile(cached_file(model.name_or_path, name), folder / name)
@@ -67,5 +72,8 @@ def _saveable(model: PreTrainedModel) -> GenerationConfig:
     try:
         model.generation_config.validate(strict=True)
     except ValueError:
-        return GenerationConfig.from_model_config(model.config)
+        plain = GenerationConfig.from_model_config(model.config)
+        if record := LatentRecord.of(model.generation_config):
+            record.write(plain)
+        return plain
     return model.generation_config

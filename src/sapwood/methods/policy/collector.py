@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 
 from sapwood.config.methods import GroupSettings, PolicyGradientSettings
 from sapwood.data.records import Example
-from sapwood.engine.sampler import LocalSampler, Reply, Request, Sampler
+from sapwood.engine.replies import Reply, Request
+from sapwood.engine.sampler import LocalSampler, Sampler
 from sapwood.engine.scorer import Scorer
 from sapwood.methods.base import Context, Term
 from sapwood.methods.policy.estimators import Estimator
@@ -66,7 +69,7 @@ class Collector:
         if isinstance(self._settings, GroupSettings) and self._settings.resample:
             metrics["resampled"] = Term(self._resample(examples, groups, step, self._settings.resample), len(groups))
         replies = [
-            Scored(Branch.reply(_prompt(example), o.reply.ids), row, o.score, o.per_token, baseline, o.reply.logp)
+            self._scored(_prompt(example), o, row, o.score, baseline)
             for row, (example, group, baseline) in enumerate(zip(examples, groups, baselines, strict=True))
             for o in self._usable(group)
             if o.score is not None and baseline is not None
@@ -78,6 +81,14 @@ class Collector:
         """The greedy reply to each held-out prompt."""
         groups = self._run(examples, [[None]] * len(examples), step)
         return Collected([], _describe([group[0] for group in groups]), _samples(examples, groups, step, held_out=True))
+
+    def _scored(self, prompt: Branch, outcome: Outcome, row: int, score: float, baseline: float) -> Scored:
+        reply, per_token = outcome.reply, outcome.per_token
+        branch = reply.branch(prompt, train_slots=self._settings.name == "vlpo")
+        columns = np.flatnonzero(branch.trained[len(prompt) :])
+        if per_token is not None:  # the reward of a token that is not trained goes to the last one that is
+            per_token = np.add.reduceat(per_token, np.r_[0, columns[1:]]).tolist()
+        return Scored(branch, row, score, per_token, baseline, [reply.logp[i] for i in columns], outcome.parts)
 
     def _seeds(self, step: int, row: int, attempt: int) -> list[int | None]:
         config = self._context.config
@@ -108,7 +119,7 @@ class Collector:
 
     def _sample_and_score(self, steps_done: int, jobs: Sequence[tuple[Example, Sequence[int | None]]]) -> list[Group]:
         examples = [example for example, _ in jobs]
-        groups = self.sampler.sample([Request(_prompt(example), seeds) for example, seeds in jobs])
+        groups = self.sampler.sample([Request(_prompt(e).ids, seeds, _prompt(e).images) for e, seeds in jobs])
         owners = [example for example, group in zip(examples, groups, strict=True) for _ in group]
         replies = [reply for group in groups for reply in group]
         texts = [reply.text(self._stop_ids, self._decode) for reply in replies]
@@ -149,8 +160,8 @@ def reward_batch(
     )
 
 
-def _prompt(example: Example) -> Any:
-    return example.tree.branches[0].ids
+def _prompt(example: Example) -> Branch:
+    return example.tree.branches[0]
 
 
 def mean_of(values: Sequence[float | None]) -> Term:
@@ -166,7 +177,7 @@ def _describe(outcomes: list[Outcome]) -> dict[str, Term]:
         **{f"reward/{name}": mean_of([o.parts[name] for o in outcomes]) for name in first.parts},
         **{f"logged/{name}": mean_of([o.logged.get(name) for o in outcomes]) for name in logged},
         "reply_length": mean_of([len(o.reply.ids) for o in outcomes]),
-        "entropy": mean_of([entropy for o in outcomes for entropy in o.reply.entropy]),
+        "entropy": mean_of([entropy for o in outcomes for entropy in compress(o.reply.entropy, o.reply.chosen)]),
         "truncated": mean_of([o.reply.truncated for o in outcomes]),
         "unscored": mean_of([o.score is None for o in outcomes]),
     }

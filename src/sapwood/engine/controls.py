@@ -1,0 +1,56 @@
+"""The tokens that stand for something other than text, and that a model therefore may not choose."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from transformers import PreTrainedModel
+
+from sapwood.config.rollout import RolloutSettings
+from sapwood.errors import SapwoodError
+from sapwood.models.source import source_of
+from sapwood.models.vision import imager_of
+from sapwood.runtime.hub import load_tokenizer
+from sapwood.runtime.latent_record import LatentRecord
+from sapwood.trees.roles import END_TOKEN, SLOT_TOKEN, START_TOKEN
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """A block of latent thinking: the model chooses `start`, and `slots` times `slot` and then `end` are forced."""
+
+    slots: int
+    start: int
+    slot: int
+    end: int
+
+
+class Controls:
+    """The tokenizer and the processor are read only for a model that needs them, and only once."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+
+    def thinking(self, settings: RolloutSettings) -> Thinking | None:
+        """How the model thinks in latents under these settings, if it does."""
+        record = LatentRecord.of(getattr(self._model, "generation_config", None))
+        slots = settings.latent_slots or (record.slots if record else None)
+        return Thinking(slots, *self._markup) if slots else None
+
+    def banned(self, settings: RolloutSettings) -> tuple[int, ...]:
+        thinking = self.thinking(settings)
+        return (*self._of_images, *((thinking.slot, thinking.end) if thinking else ()))
+
+    @cached_property
+    def _of_images(self) -> tuple[int, ...]:
+        imager = imager_of(self._model)
+        return imager.control_ids if imager else ()
+
+    @cached_property
+    def _markup(self) -> list[int]:
+        vocabulary, tokens = load_tokenizer(source_of(self._model)).get_vocab(), (START_TOKEN, SLOT_TOKEN, END_TOKEN)
+        if missing := [token for token in tokens if token not in vocabulary]:
+            raise SapwoodError(
+                f"The model {self._model.name_or_path} cannot think in latents, since it has no token {missing[0]}. "
+                "Train it with method=latent_sft, or remove rollout.latent_slots."
+            )
+        return [vocabulary[token] for token in tokens]

@@ -1,0 +1,61 @@
+"""What a sampler is asked for, and what it gives."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.trees.tree import Branch, Image
+
+SHOWN_BLOCK = "<latent>"
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: NDArray[np.int32]
+    seeds: Sequence[int | None]  # one for each reply, which decides it alone; None asks for the greedy reply
+    images: tuple[Image, ...] = ()
+    latents: NDArray[np.float32] | None = None  # [any, width or 1], fed in turn in place of the model's own
+
+    @property
+    def branch(self) -> Branch:
+        return Branch.reply(self.prompt, [], self.images)
+
+
+@dataclass
+class Reply:
+    """`logp` and `entropy` are of softmax(logits / temperature), before top-k and top-p narrow it.
+
+    Both are zero at a token that was forced: a slot, or the end of a block of latent thinking.
+    """
+
+    ids: list[int] = field(default_factory=list)  # with the stop token, if there was one
+    logp: list[float] = field(default_factory=list)
+    entropy: list[float] = field(default_factory=list)
+    truncated: bool = True
+    blocks: list[range] = field(default_factory=list)  # of latent thinking, as places in `ids`; the last may be cut
+    forced: list[int] = field(default_factory=list)  # places in `ids`
+    slots: list[int] = field(default_factory=list)  # those of `forced` that took a latent
+    latents: list[NDArray[np.float32]] = field(default_factory=list)  # [width] for each of `slots`
+
+    def text(self, stop_ids: Collection[int], decode: Callable[..., str]) -> str:
+        """Without the stop token, and without any other special token."""
+        starts = [0, *(block.stop for block in self.blocks)]
+        stops = [*(block.start for block in self.blocks), len(self.ids) - (self.ids[-1] in stop_ids)]
+        pieces = (self.ids[start:stop] for start, stop in zip(starts, stops, strict=True))
+        return SHOWN_BLOCK.join(decode(piece, skip_special_tokens=True) for piece in pieces)
+
+    @property
+    def chosen(self) -> NDArray[np.bool_]:
+        """For each of `ids`, whether the model chose it."""
+        return ~np.isin(np.arange(len(self.ids)), self.forced)
+
+    def branch(self, prompt: Branch, *, train_slots: bool = False) -> Branch:
+        """`prompt` and then this reply, with its latents as inputs. The tokens that the model chose are trained."""
+        branch = Branch.reply(prompt.ids, self.ids, prompt.images)
+        if not self.slots:
+            return branch
+        trained, slots = np.concatenate([np.zeros_like(prompt.trained), self.chosen]), np.add(self.slots, len(prompt))
+        trained[slots] = train_slots
+        return replace(branch, trained=trained, latents=np.stack(self.latents), slots=slots)

@@ -1,0 +1,96 @@
+"""What a model makes of images: their features, and the positions of their tokens."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sapwood.errors import SapwoodError
+from sapwood.models.adapter import is_adapted
+from sapwood.models.identity import weights_key
+from sapwood.models.vision import encoder_of, imager_of, is_trained
+from sapwood.runtime.feature_cache import FeatureCache
+from sapwood.runtime.files import digest
+from sapwood.trees.pack import Indices
+from sapwood.trees.tree import Branch, Image
+
+
+class Pixels(Protocol):
+    def inputs(self, image: Image) -> Mapping[str, Tensor]:
+        """What the model's own processor gives for this one image."""
+
+    def grid(self, image: Image) -> tuple[int, int]:
+        """The rows and columns of its tokens, where they have positions on several axes."""
+
+
+class Vision:
+    """A stock model's own encoder and position rule. With stand-in `pixels`, nothing is cached."""
+
+    def __init__(self, model: PreTrainedModel, pixels: Pixels | None = None) -> None:
+        self._model, self._stand_in = model, pixels
+
+    @cached_property
+    def _pixels(self) -> Pixels:
+        pixels = self._stand_in or imager_of(self._model)
+        assert pixels is not None, "the model is of a family that reads images"
+        return pixels
+
+    @cached_property
+    def _cache(self) -> FeatureCache | None:
+        """It is first needed inside a forward pass, where even sharded weights are whole and of the type that runs."""
+        encoder, model = encoder_of(self._model), self._model
+        if self._stand_in or any(map(is_adapted, encoder.modules())):  # an adapter's effect is not all in its weights
+            return None
+        config = model.config.vision_config.to_json_string(use_diff=False)
+        return FeatureCache(digest(weights_key(encoder), model.config.model_type, config, model.device.type))
+
+    @property
+    def has_axes(self) -> bool:
+        return hasattr(self._model.base_model, "get_rope_index")
+
+    def patches(self, branch: Branch, image: Image) -> Indices:
+        """The places in `branch` that take the image's features."""
+        return image.start + np.flatnonzero(branch.ids[image.start : image.stop] == self._model.config.image_token_id)
+
+    def features(self, image: Image, count: int) -> Tensor:
+        """[count, width]. Each image is encoded alone, so that its features do not depend on what shares its pack."""
+        encoder = encoder_of(self._model)
+        if is_trained(encoder):
+            features = self._encode(image)
+        elif (cached := self._cache.get(image.key) if self._cache else None) is not None:
+            features = cached
+        else:
+            encoder.eval()  # a frozen encoder has no dropout
+            with torch.no_grad():
+                features = self._encode(image)
+            if self._cache:
+                self._cache.put(image.key, features)
+        if len(features) != count:
+            raise SapwoodError(
+                f"The model {self._model.name_or_path} makes {len(features)} features of an image that has {count} "
+                "tokens. Use models whose processor files agree with each other and with their configs."
+            )
+        return features
+
+    def _encode(self, image: Image) -> Tensor:
+        inputs = {name: tensor.to(self._model.device) for name, tensor in self._pixels.inputs(image).items()}
+        features = self._model.base_model.get_image_features(**inputs, return_dict=True).pooler_output
+        return torch.cat([part.flatten(0, -2) for part in features])
+
+    def positions(self, branch: Branch) -> Tensor:
+        """[axes, tokens], by the model's own rule, under which text goes on from an image's largest position."""
+        is_patch = torch.zeros(1, len(branch), dtype=torch.int32)
+        for image in branch.images:
+            is_patch[0, self.patches(branch, image)] = 1
+        merged = self._model.config.vision_config.spatial_merge_size
+        grids = [(1, *(merged * side for side in self._pixels.grid(image))) for image in branch.images]
+        positions, _ = self._model.base_model.get_rope_index(
+            torch.tensor(branch.ids, dtype=torch.long)[None],
+            mm_token_type_ids=is_patch,
+            image_grid_thw=torch.tensor(grids),
+        )
+        return positions[:, 0]
