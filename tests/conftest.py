@@ -32,6 +32,7 @@ def train(tiny_model, tmp_path):
 
     def train(*layers, output="run"):
         common = {"method": "dpo", "model": tiny_model, "data": steps.pairs(10), "output": tmp_path / output}
+        common["log"] = {"samples": 0}
         return sapwood.train(steps.settings(common, {"train": {"batch_size": 4, "learning_rate": 1e-3}}, *layers))
 
     return train

@@ -32,6 +32,12 @@ def varied(completion_ids):
     return [sum(ids) % 11 / 10 for ids in completion_ids]
 
 
+def untimed(metrics):
+    """Lines of metrics without the figures that differ from one run to the next."""
+    timed = ("seconds", "tokens_per_second", "mfu", "peak_memory")
+    return [{key: value for key, value in line.items() if key not in timed} for line in metrics]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -25,7 +25,7 @@ PLATEAU = {"schedule": "reduce_lr_on_plateau", "schedule_options": {"patience": 
 
 def assert_same(run, expected):
     torch.testing.assert_close(weights(run), weights(expected), atol=0, rtol=0)
-    assert [line | {"seconds": 0} for line in run.metrics] == [line | {"seconds": 0} for line in expected.metrics]
+    assert steps.untimed(run.metrics) == steps.untimed(expected.metrics)
 
 
 def after_step(monkeypatch, number, action):
@@ -40,8 +40,12 @@ def after_step(monkeypatch, number, action):
     monkeypatch.setattr(Loop, "train_step", wrapped)
 
 
+class Crash(Exception):
+    pass
+
+
 def crash():
-    raise MemoryError
+    raise Crash
 
 
 @pytest.mark.parametrize("layer", [{}, {"method": "kto", "train": PLATEAU}, {"model": {"precision": "bf16"}}, PPO])
@@ -60,7 +64,7 @@ def test_a_crash_resumes_from_the_newest_whole_checkpoint(damage, train, monkeyp
     layer = {"train": {"steps": 8, "checkpoint_every": 2}}
     unbroken = train(layer, output="unbroken")
     after_step(monkeypatch, 7, crash)
-    with pytest.raises(MemoryError):
+    with pytest.raises(Crash):
         train(layer)
     assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step-00000004", "step-00000006"]
     with (tmp_path / "run/metrics.jsonl").open("a") as file:

@@ -1,12 +1,24 @@
 """The settings of the training loop."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
+from sapwood.config.model import Location
 from sapwood.config.section import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Interval = PositiveInt | Annotated[str, Field(pattern="^epoch$")] | None
 ScheduleName = Literal[
     "linear",
     "cosine",
@@ -26,7 +38,7 @@ ScheduleName = Literal[
 class TrainSettings(Section):
     SPEED_KEYS: ClassVar[frozenset[str]] = frozenset(
         {"micro_batch_tokens", "head_chunk_tokens", "packing", "activation_checkpointing", "cache_only"}
-        | {"eval_every", "checkpoint_every", "keep_checkpoints"}
+        | {"eval_every", "checkpoint_every", "keep_checkpoints", "keep_best", "best_is"}
     )
 
     batch_size: PositiveInt = 8
@@ -70,15 +82,40 @@ class TrainSettings(Section):
     cache_only: bool = False
     """Build the caches of rendered rows and reference scores, and exit without training."""
 
-    eval_every: PositiveInt | None = 500
-    """Steps between held-out metrics, which are also taken before the first step and after the last."""
-    checkpoint_every: PositiveInt | None = 500
-    """Steps between checkpoints; the last step also writes one. Null writes one only when a run is stopped."""
+    eval_every: Interval = 500
+    """Steps between held-out metrics, or `epoch`. They are also taken before the first step and after the last."""
+    checkpoint_every: Interval = 500
+    """Steps between checkpoints, or `epoch`. The last step also writes one; with null, only a stopped run does."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints to keep."""
+    keep_best: Annotated[str, Field(min_length=1)] | None = None
+    """A held-out metric, such as `eval_loss`. Its best step's checkpoint is kept too, and its model goes in `best/`."""
+    best_is: Literal["lowest", "highest"] | None = None
+    """Which end of `keep_best` is good: by default the lowest for a loss, and the highest for anything else."""
+    from_: Location | None = Field(None, alias="from")
+    """A checkpoint, or a run for its newest. This run takes over its weights, its optimiser's state and its step."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_spelling(cls, values: Any) -> Any:
+        """Python cannot call an argument `from`."""
+        if isinstance(values, dict) and "from_" in values:
+            values = dict(values)
+            values["from"] = values.pop("from_")
+        return values
+
+    @field_validator("eval_every", "checkpoint_every", mode="wrap")
+    @classmethod
+    def _steps_or_epoch(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"it needs a number of steps above 0, epoch or null, not {value!r}") from None
 
     @model_validator(mode="after")
-    def _one_warmup(self) -> Self:
+    def _agree(self) -> Self:
         if self.warmup_ratio and self.warmup_steps:
             raise ValueError("warmup_ratio and warmup_steps are both set. Keep one of them")
+        if not self.keep_best:
+            self.refuse_changed("best_is", because="keep_best is not set")
         return self

@@ -35,3 +35,11 @@ class Team:
     def gathered(self) -> AbstractContextManager[None]:
         """Within the block each process has every weight, and may run whatever passes it likes."""
         return self.shards.held() if self.shards else nullcontext()
+
+    def release(self) -> None:
+        """Frees any weights that are still gathered, as must be done before the shards are read or changed."""
+        if self.shards:
+            self.shards.release()
+
+
+SOLO = Team()

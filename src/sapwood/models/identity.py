@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -25,15 +25,19 @@ class Fingerprint:
 
 
 def fingerprint(model: PreTrainedModel, adapter: Adapter | None = None, shards: Shards | None = None) -> Fingerprint:
-    """It is the same however the model is sharded. Every process must then ask for it."""
-
-    def as_it_runs(weight: Tensor) -> Tensor:
-        return whole(weight, model.device).to(shards.dtype) if shards and isinstance(weight, DTensor) else weight
-
-    tensors = (tensor for weight in model.state_dict().values() for tensor in _plain_tensors(as_it_runs(weight)))
-    weights = digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))
+    weights = weights_key(model, shards)
     config = json.dumps(architecture(model), sort_keys=True)
     return Fingerprint(weights, digest(weights, config, adapter.describe() if adapter else "", model.device.type))
+
+
+def weights_key(module: nn.Module, shards: Shards | None = None) -> str:
+    """It is the same however the module is sharded. Every process must then ask for it."""
+
+    def as_it_runs(weight: Tensor) -> Tensor:
+        return whole(weight).to(shards.dtype) if shards and isinstance(weight, DTensor) else weight
+
+    tensors = (tensor for weight in module.state_dict().values() for tensor in _plain_tensors(as_it_runs(weight)))
+    return digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))
 
 
 def architecture(model: PreTrainedModel) -> dict[str, Any]:

@@ -52,11 +52,11 @@ class Shards:
         self._root: Any = _Root(model)
         self._units: list[Any] = [*layers.values(), self._root]
         self._keeps = settings.keep_gathered
-        whole = set() if full else {weight for weight in model.parameters() if weight.requires_grad}
+        kept = set() if full else {weight for weight in model.parameters() if weight.requires_grad}
         precision = MixedPrecisionPolicy(self.dtype if full else None, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(self._device.type == "cuda") if settings.offload else OffloadPolicy()
         for name, unit in zip([*layers, None], self._units, strict=True):
-            self._take_in(unit, whole)
+            self._take_in(unit, kept)
             if name is not None and settings.tensor > 1:
                 split_layer(unit, name, decoder.config, mesh["tensor"])
             fully_shard(
@@ -66,16 +66,16 @@ class Shards:
                 mp_policy=precision,
                 # The embeddings stay on the device, which is how transformers tells where a model runs.
                 offload_policy=OffloadPolicy() if name is None else offload,
-                ignored_params=whole,
+                ignored_params=kept,
             )
         self._root(lambda: None)  # FSDP takes the first module that it sees run for the root
         self.release()
 
-    def _take_in(self, unit: nn.Module, whole: set[nn.Parameter]) -> None:
+    def _take_in(self, unit: nn.Module, kept: set[nn.Parameter]) -> None:
         """Until now the unit's weights were only mapped from their files."""
         for weight in unit.parameters():
             if not isinstance(weight, DTensor):
-                dtype = torch.float32 if self._is_full else weight.dtype if weight in whole else self.dtype
+                dtype = torch.float32 if self._is_full else weight.dtype if weight in kept else self.dtype
                 weight.data = weight.data.to(self._device, dtype)
 
     def forward(self, run: Callable[[], Result]) -> Result:
@@ -138,6 +138,32 @@ class Shards:
         for unit in self._units:
             unit.reshard()
 
+    @contextmanager
+    def collected(self, *, here: bool) -> Iterator[None]:
+        """Within the block, the one process that asks for it `here` has a model that saves as an ordinary one.
+
+        Its weights are in the CPU's memory. Under an adapter, the layers' frozen weights are left out.
+        """
+        self.release()
+        skipped = set() if self._is_full else {module for layer in self._units[:-1] for module in layer.modules()}
+        places = [
+            (module, name, weight)
+            for module in self._root.modules()
+            for name, weight in module.named_parameters(recurse=False)
+            if isinstance(weight, DTensor) and module not in skipped
+        ]
+        collected = {}  # by identity, so that tied weights stay tied
+        for weight in dict.fromkeys(weight for _, _, weight in places):
+            values = whole(weight.detach())
+            collected[weight] = nn.Parameter(values.cpu(), weight.requires_grad) if here else weight
+        try:
+            for module, name, weight in places:
+                setattr(module, name, collected[weight])
+            yield
+        finally:
+            for module, name, weight in places:
+                setattr(module, name, weight)
+
 
 def _optional_names(model: PreTrainedModel) -> set[str]:
     """The weights of the model's other towers."""
@@ -146,9 +172,9 @@ def _optional_names(model: PreTrainedModel) -> set[str]:
     return {name for name, weight in model.named_parameters() if weight not in used}
 
 
-def whole(tensor: Tensor, device: torch.device) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every process must ask for it."""
-    return tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -48,6 +48,12 @@ class Processes:
     def shares(self) -> int:
         return self.count // self.peers
 
+    def describe(self) -> str:
+        shard = self.settings.shard or 1
+        degrees = {"replicas": self.shares // shard, "shards": shard}
+        degrees |= {key: degree for key in ("context", "tensor") if (degree := getattr(self.settings, key)) > 1}
+        return f"{self.count} processes: {', '.join(f'{key} {degree}' for key, degree in degrees.items())}."
+
     def everywhere(self, action: Callable[[], Result]) -> list[Result]:
         """Each process's result of `action`. If it fails on any with a `SapwoodError`, that is raised on all."""
         if self.count == 1:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Mapping
 
 from sapwood.runtime.files import atomic, cache_folder, digest
 
@@ -35,7 +36,12 @@ class ScoreCache:
         return self._entries[key]
 
     def __setitem__(self, key: str, scores: list[float]) -> None:
-        self._entries[key] = self._unsaved[key] = scores
+        self.update({key: scores})
+
+    def update(self, entries: Mapping[str, list[float]]) -> None:
+        """Entries that come together reach the disk together."""
+        self._entries.update(entries)
+        self._unsaved.update(entries)
         if time.monotonic() - self._saved_at > SECONDS_BETWEEN_WRITES:
             self.save()
 

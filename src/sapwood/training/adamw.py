@@ -34,6 +34,9 @@ def make_adamw(weights: Sequence[Tensor], settings: TrainSettings, *, eight_bit:
 
 
 def restore_state(adamw: torch.optim.Optimizer, weight: Tensor, saved: dict[str, Tensor]) -> None:
+    eight_bit = "8bit" in type(adamw).__name__ and weight.numel() >= adamw.args.min_8bit_size  # type: ignore[attr-defined]
+    if hasattr(adamw, "init_state") != ("state1" in saved) or eight_bit != ("qmap1" in saved):
+        raise SapwoodError("it holds the state of another optimiser. Set train.optimizer as that run had it.")
     if not hasattr(adamw, "init_state"):
         adamw.state[weight] = {part: tensor.to(weight.device, copy=True) for part, tensor in saved.items()}
         return

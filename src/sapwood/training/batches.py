@@ -22,6 +22,10 @@ class Batches:
         self.steps = config.train.steps or max(1, math.ceil(round(config.train.epochs * self.steps_per_epoch, 6)))
         self.held_out_count = math.ceil(len(data.eval) / HELD_OUT_BATCH)
 
+    def is_due(self, every: int | str | None, step: int) -> bool:
+        """Whether `step` ends an interval of `every` steps, or of an `epoch`."""
+        return every is not None and step % (self.steps_per_epoch if isinstance(every, str) else every) == 0
+
     def train(self, step: int) -> Sequence[Example]:
         """The examples of `step`, which counts from 1. An epoch's last step takes what is left."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)

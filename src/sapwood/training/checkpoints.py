@@ -1,18 +1,26 @@
-"""Checkpoints: atomic, checksummed, and made of safetensors and JSON, so that loading one runs no code."""
+"""Checkpoints: atomic, checksummed, and made of safetensors and JSON, so that loading one runs no code.
+
+A model that each process holds whole is one file, `<name>.safetensors`. A sharded one is a folder, `<name>/`, of
+torch's distributed checkpoint in its safetensors form. Either loads on any number of processes.
+"""
 
 import json
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from sapwood.errors import SapwoodError, first_line
-from sapwood.runtime.files import atomic, file_digest
+from sapwood.runtime.files import atomic, file_digest, writing
+from sapwood.runtime.processes import ALONE, Processes
 from sapwood.training.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
@@ -28,56 +36,109 @@ class State:
     method: dict[str, Any]
 
 
-def save(root: Path, state: State, optimizers: Mapping[str, Optimizer], keep: int) -> None:
-    folder = _folder(root, state.step)
-    if folder.exists():
-        return
-    with atomic(folder) as draft:
-        draft.mkdir(parents=True)
-        for name, optimizer in optimizers.items():
-            try:
-                save_file(optimizer.tensors(), draft / f"{name}.safetensors")
-            except SafetensorError as error:
-                raise OSError(first_line(error)) from error
-        (draft / "state.json").write_text(json.dumps(asdict(state)))
-        checksums = {path.name: file_digest(path) for path in draft.iterdir()}
-        (draft / "checksums.json").write_text(json.dumps(checksums))
-    for old in _folders(root)[:-keep]:
-        shutil.rmtree(old)
-
-
-def latest(root: Path) -> State | None:
-    """The state of the newest checkpoint that is whole."""
-    folders = _folders(root)
-    for folder in reversed(folders):
-        if _is_whole(folder):
-            return State(**json.loads((folder / "state.json").read_bytes()))
-        if folder == folders[0]:
-            raise SapwoodError(f"Every checkpoint in {root} is damaged. Remove that folder to start the run again.")
-        logger.warning("The checkpoint %s is damaged, so the run falls back to the one before.", folder)
-    return None
-
-
-def restore(root: Path, step: int, optimizers: Mapping[str, Optimizer]) -> None:
-    """Loads the checkpoint of `step`, and removes the damaged ones after it."""
-    for name, optimizer in optimizers.items():
-        optimizer.restore(load_file(_folder(root, step) / f"{name}.safetensors"))
-    for folder in _folders(root):
-        if folder > _folder(root, step):
-            shutil.rmtree(folder)
-
-
-def _folder(root: Path, step: int) -> Path:
+def folder_of(root: Path, step: int) -> Path:
     return root / f"step-{step:08d}"
 
 
-def _folders(root: Path) -> list[Path]:
-    return sorted(root.glob("step-" + "[0-9]" * 8))
+def steps_in(root: Path) -> list[int]:
+    return sorted(int(path.name.removeprefix("step-")) for path in root.glob("step-" + "[0-9]" * 8))
 
 
-def _is_whole(folder: Path) -> bool:
+def save(root: Path, state: State, optimizers: Mapping[str, Optimizer], processes: Processes = ALONE) -> None:
+    folder = folder_of(root, state.step)
+    if processes.first(folder.exists):
+        return
+    with ExitStack() as stack:
+
+        def begin() -> Path:
+            draft = stack.enter_context(atomic(folder))
+            with writing(folder):
+                draft.mkdir(parents=True)
+                (draft / "state.json").write_text(json.dumps(asdict(state)))
+            return draft
+
+        def end(checksums: dict[str, str | None]) -> None:
+            with writing(folder):
+                (draft / "checksums.json").write_text(json.dumps(checksums))
+            stack.close()
+
+        draft = processes.first(begin)
+        for name, optimizer in optimizers.items():
+            writers = processes.everywhere if optimizer.is_sharded else processes.first
+            writers(partial(_write, optimizer, draft / name, folder))
+        files = processes.first(lambda: [p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file()])
+        processes.first(partial(end, _checksums(draft, files, processes)))
+
+
+def _write(optimizer: Optimizer, path: Path, checkpoint: Path) -> None:
+    with writing(checkpoint):
+        try:
+            if optimizer.is_sharded:
+                writer = dcp.HuggingFaceStorageWriter(str(path), save_distributed=True)
+                dcp.save(optimizer.tensors(), storage_writer=writer)
+            else:
+                save_file(optimizer.tensors(), path.with_suffix(".safetensors"))
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from error
+        except dcp.CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise OSError(getattr(cause, "strerror", None) or first_line(cause)) from error
+
+
+def remove(root: Path, steps: Collection[int]) -> None:
+    for step in steps:
+        with writing(root):
+            # Renamed first, so that a kill leaves a draft, which is cleared away, and not half a checkpoint.
+            shutil.rmtree(folder_of(root, step).rename(root / f".step-{step}.partial"))
+
+
+def latest(root: Path, processes: Processes = ALONE) -> State | None:
+    """The state of the newest checkpoint that is whole."""
+    steps = processes.first(partial(steps_in, root))
+    for step in reversed(steps):
+        if state := read(folder_of(root, step), processes):
+            return state
+        if step == steps[0]:
+            raise SapwoodError(f"Every checkpoint in {root} is damaged. Remove that folder to start the run again.")
+        logger.warning("The checkpoint %s is damaged, so the run falls back to the one before.", folder_of(root, step))
+    return None
+
+
+def read(folder: Path, processes: Processes = ALONE) -> State | None:
+    """The state of the checkpoint in `folder`, or None if any of its files is missing or damaged."""
+
+    def listed() -> dict[str, str]:
+        try:
+            return dict(json.loads((folder / "checksums.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    expected = processes.first(listed)
+    if "state.json" not in expected or _checksums(folder, list(expected), processes) != expected:
+        return None
+    return processes.first(lambda: State(**json.loads((folder / "state.json").read_bytes())))
+
+
+def _checksums(folder: Path, files: Sequence[str], processes: Processes) -> dict[str, str | None]:
+    def checksum(file: str) -> str | None:
+        try:
+            return file_digest(folder / file)
+        except OSError:
+            return None
+
+    return dict(zip(files, processes.deal(files, lambda own: list(map(checksum, own))), strict=True))
+
+
+def load(folder: Path, name: str, optimizer: Optimizer) -> None:
+    """Gives `optimizer` the weights and the state of the model `name`. Each process reads only its own part."""
+    if (folder / name).is_dir():
+        reader = dcp.HuggingFaceStorageReader(str(folder / name))
+        stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+        tensors = {key: optimizer.blank(key, entry.size, entry.properties.dtype) for key, entry in stored.items()}
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+    else:
+        tensors = load_file(folder / f"{name}.safetensors")
     try:
-        checksums = json.loads((folder / "checksums.json").read_bytes())
-        return "state.json" in checksums and all(file_digest(folder / name) == checksums[name] for name in checksums)
-    except (OSError, ValueError, TypeError):
-        return False
+        optimizer.restore(tensors)
+    except SapwoodError as error:
+        raise SapwoodError(f"The checkpoint {folder} does not fit these settings: {error}") from None

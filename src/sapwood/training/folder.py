@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,8 @@ from filelock import FileLock, Timeout
 from sapwood.config.load import read_file
 from sapwood.errors import SapwoodError
 from sapwood.runtime.files import atomic, writing
+
+Line = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,10 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self.checkpoints, self.model, self.best = path / "checkpoints", path / "model", path / "best"
         self._settings, self._status = path / "config.yaml", path / "status.json"
         self._metrics, self._samples = path / "metrics.jsonl", path / "samples.jsonl"
         self._lock = FileLock(path / ".lock", timeout=0)
-        self._held_out_steps: set[int] = set()
         self.saved: dict[str, Any] | None = None  # the settings of the run that is here already
 
     def __enter__(self) -> Self:
@@ -87,8 +88,8 @@ class RunFolder:
         with atomic(self._status) as draft:
             draft.write_text(json.dumps(asdict(status)))
 
-    def begin(self, settings: Mapping[str, Any], status: Status, step: int) -> None:
-        """Records the settings, and forgets whatever was logged after `step`."""
+    def begin(self, settings: Mapping[str, Any], status: Status, step: int, history: Sequence[Line] = ()) -> None:
+        """Records the settings, and forgets whatever was logged after `step`. A fork takes over a `history`."""
         if self.saved is None:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -99,14 +100,14 @@ class RunFolder:
             draft.write_text(yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
         for draft in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-        for log in filter(Path.exists, (self._metrics, self._samples)):
+        logs: dict[Path, Iterable[Line]] = {
+            log: _entries(log) for log in (self._metrics, self._samples) if log.exists()
+        }
+        for log, entries in (logs | ({self._metrics: history} if history else {})).items():
             with atomic(log) as draft, draft.open("w", encoding="utf-8") as file:
-                file.writelines(_line(entry) for entry in _entries(log) if step and entry["step"] <= step)
-        self._held_out_steps = {line["step"] for line in self.metrics() if is_held_out(line)}
+                file.writelines(_line(entry) for entry in entries if step and entry["step"] <= step)
 
     def append(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
-        if is_held_out(metrics):
-            self._held_out_steps.add(metrics["step"])
         for log, entries in ((self._samples, samples), (self._metrics, [metrics])):
             if entries:
                 with writing(log), log.open("a", encoding="utf-8") as file:
@@ -115,8 +116,11 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return list(_entries(self._metrics)) if self._metrics.exists() else []
 
-    def has_held_out(self, step: int) -> bool:
-        return step in self._held_out_steps
+    def sync(self) -> None:
+        """Puts the logs on the disk, so that no checkpoint outlives the lines of its steps."""
+        for log in filter(Path.exists, (self._metrics, self._samples)):
+            with writing(log), log.open("rb+") as file:
+                os.fsync(file.fileno())
 
 
 def is_held_out(line: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,15 +16,17 @@ from sapwood.engine.check import is_sound
 from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.inference.held_out import ReplyMetrics
 from sapwood.methods.base import Method, Term, Work
-from sapwood.models.identity import architecture
+from sapwood.runtime.processes import Processes, SharedError
 from sapwood.runtime.seeds import derive
 from sapwood.training import checkpoints
 from sapwood.training.batches import Batches
+from sapwood.training.best import best_step, check_metric
 from sapwood.training.events import Listener
 from sapwood.training.folder import RunFolder
 from sapwood.training.optimizer import Optimizer
 from sapwood.training.schedule import Schedule
 from sapwood.training.signals import deferred_signals
+from sapwood.training.start import architectures
 from sapwood.training.tally import Tally
 
 logger = logging.getLogger(__name__)
@@ -42,28 +44,30 @@ class Loop:
     batches: Batches
     folder: RunFolder
     listener: Listener
+    processes: Processes
     step: int = 0  # the last one that has ended
     replies: ReplyMetrics | None = None
+    held_out: list[Mapping[str, Any]] = field(default_factory=list)  # the lines so far
     non_finite_steps: int = 0
     is_mid_step: bool = False  # the weights have moved since `step` ended
 
     def run(self) -> None:
-        steps = self.batches.steps
+        steps, every = self.batches.steps, self.config.train.checkpoint_every
         with deferred_signals() as stop:
             for step in self.listener.track("Training", range(self.step + 1, steps + 1), steps, self.step):
                 with self.saving_on_failure():
                     self.evaluate_if_due()  # at step 0, or where a stopped run had not got to it
                     self.train_step(step)
                     self.evaluate_if_due()
-                every = self.config.train.checkpoint_every
-                if stop.requested or (every and step % every == 0 and step < steps):
+                signal = stop.agree(self.processes)
+                if signal or (step < steps and self.batches.is_due(every, step)) or self.is_best():
                     self.checkpoint()
-                if stop.requested:
+                if signal:
                     self.listener.note(f"Stopped and saved after step {step}. The same command resumes.")
                     return
             self.evaluate_if_due()
             self.refuse_diverged()
-            if self.config.train.checkpoint_every:
+            if every:
                 try:
                     self.checkpoint()
                 except SapwoodError as error:  # the model is a third of the size, and may still fit
@@ -76,7 +80,8 @@ class Loop:
             with memory_errors_explained():
                 yield
         except SapwoodError as error:
-            if not self.step or self.non_finite_steps or self.is_mid_step:
+            is_alone = self.processes.count > 1 and not isinstance(error, SharedError)  # the others are mid-pass
+            if not self.step or self.non_finite_steps or self.is_mid_step or is_alone:
                 raise
             for optimizer in self.optimizers.values():
                 optimizer.zero_grad()
@@ -87,7 +92,9 @@ class Loop:
 
     def train_step(self, step: int) -> None:
         started, factor, tally = time.perf_counter(), self.schedule.factor(step), Tally()
-        torch.manual_seed(derive(self.config.train.seed, "dropout", step))
+        # The processes that split a layer must drop the same activations, and no others should.
+        stream = self.processes.rank // self.processes.settings.tensor
+        torch.manual_seed(derive(self.config.train.seed, "dropout", step) + stream)
         work = self.method.work(self.batches.train(step), step)
         tally.add(work.metrics)
         norms = [self.update(work, factor, tally, index == work.updates - 1) for index in range(work.updates)]
@@ -118,6 +125,8 @@ class Loop:
                 stack.enter_context(trainee.training(self.config.model.dropout))
             for each in work.passes:
                 tally.run(each, self.config.method.balancing_weight)
+        for optimizer in self.optimizers.values():
+            optimizer.share_gradients()
         adaloras = {name: o.adalora for name, o in self.optimizers.items() if o.adalora and o.has_gradient}
         for name, adalora in adaloras.items():
             penalty = adalora.orthogonality()
@@ -137,8 +146,8 @@ class Loop:
     @torch.no_grad()
     def evaluate_if_due(self) -> None:
         every, count = self.config.train.eval_every, self.batches.held_out_count
-        due = self.step in (0, self.batches.steps) or (every and self.step % every == 0)
-        if not (due and count) or self.folder.has_held_out(self.step):
+        due = self.step in (0, self.batches.steps) or self.batches.is_due(every, self.step)
+        if not (due and count) or self.is_measured:
             return
         tally = Tally()
         samples: list[Mapping[str, Any]] = []
@@ -152,11 +161,23 @@ class Loop:
         if self.replies:
             figures, samples = self.replies(self.method.policy.scorer, self.step, samples)
             metrics |= figures
-        self.schedule.observe(metrics)
+        check_metric(self.config.train, metrics)
+        self.remember(metrics)
         self.log(metrics, samples)
 
+    def remember(self, held_out: Mapping[str, Any]) -> None:
+        self.held_out.append(held_out)
+        self.schedule.observe(held_out)
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.held_out) and self.held_out[-1]["step"] == self.step
+
+    def is_best(self) -> bool:
+        return self.is_measured and self.best(self.step) == self.step
+
     def log(self, metrics: dict[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
-        self.folder.append(metrics, samples)
+        self.processes.first(lambda: self.folder.append(metrics, samples))
         self.listener.measured(metrics)
 
     def refuse_diverged(self) -> None:
@@ -164,29 +185,27 @@ class Loop:
         if not all(is_sound(trainee.scorer.runner) for trainee in self.method.trainees.values()):
             raise SapwoodError(f"After step {self.step} the model's outputs are not finite. {DIVERGED}")
 
+    def best(self, *candidates: int) -> int | None:
+        """The best step among those that have a checkpoint, and `candidates`."""
+        if not self.config.train.keep_best:
+            return None
+        saved = self.processes.first(lambda: checkpoints.steps_in(self.folder.checkpoints))
+        return best_step(self.config.train, self.held_out, {*saved, *candidates})
+
     def checkpoint(self) -> None:
         self.refuse_diverged()
-        state = checkpoints.State(self.step, self.method.reference_key, self.architectures(), self.method.state())
-        checkpoints.save(self.folder.checkpoints, state, self.optimizers, self.config.train.keep_checkpoints)
+        root, method = self.folder.checkpoints, self.method
+        self.processes.first(self.folder.sync)
+        state = checkpoints.State(self.step, method.reference_key, architectures(method), method.state())
+        checkpoints.save(root, state, self.optimizers, self.processes)
+        best, keep = self.best(), self.config.train.keep_checkpoints
+        self.processes.first(lambda: checkpoints.remove(root, set(checkpoints.steps_in(root)[:-keep]) - {best or 0}))
+        self.listener.saved(self.step)
 
-    def architectures(self) -> dict[str, dict[str, Any]]:
-        # A checkpoint holds an adapter alone, so the weights under it must stay as they were too.
-        return {
-            name: architecture(each.scorer.runner.model)
-            | {"the base's weights": each.adapter and each.adapter.base_key}
-            for name, each in self.method.trainees.items()
-        }
-
-    def restore(self, state: checkpoints.State) -> None:
-        for name, now in self.architectures().items():
-            # Another version of transformers may know more keys, or fewer.
-            if changed := [key for key, value in state.architectures[name].items() if now.get(key, value) != value]:
-                raise SapwoodError(
-                    f"The model has changed since the run in {self.folder.path} started, in "
-                    f"{', '.join(changed)}. Restore the model's files, or set another output."
-                )
-        checkpoints.restore(self.folder.checkpoints, state.step, self.optimizers)
-        self.method.restore(state.method)
+    def discard_later_checkpoints(self) -> None:
+        """They are damaged, or the run would have started from them."""
+        root = self.folder.checkpoints
+        checkpoints.remove(root, [step for step in checkpoints.steps_in(root) if step > self.step])
 
 
 def _key(trainee: str, metric: str) -> str:

@@ -3,13 +3,18 @@
 import math
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from sapwood.config.train import TrainSettings
+from sapwood.errors import SapwoodError
 from sapwood.methods.base import Trainee
+from sapwood.models.shards import local
 from sapwood.runtime.device import Placement
+from sapwood.training import gradients
 from sapwood.training.adamw import make_adamw, restore_state
 
 
@@ -18,19 +23,24 @@ class Optimizer:
 
     A float32 weight is its own master. A bf16 weight hands each pack's gradient to a float32 copy, so
     that neither the sum over packs nor a small update is rounded away, and is cast from it once a step.
+    Of a sharded weight, the master is this process's float32 shard.
     """
 
     def __init__(self, trainee: Trainee, settings: TrainSettings) -> None:
-        model = trainee.scorer.runner.model
+        model, self._team = trainee.scorer.runner.model, trainee.scorer.runner.team
         assert settings.learning_rate is not None
         self.peak_rate = trainee.learning_rate or settings.learning_rate
         self._max_norm = settings.max_grad_norm
-        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._masters = dict(self._weights)
-        rounded = [name for name, weight in self._weights.items() if weight.dtype != torch.float32]
-        # A full model's masters come from its files, which may hold more digits than the weights in use.
-        source = trainee.reload(Placement(model.device, torch.float32)) if rounded and not trainee.adapter else model
-        for name in rounded:
+        self._team.release()
+        self._weights: dict[str, Any] = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        self._masters = {name: local(weight) for name, weight in self._weights.items()}
+        self.is_sharded = any(isinstance(weight, DTensor) for weight in self._weights.values())
+        self._rounded = [name for name, weight in self._weights.items() if weight.dtype != torch.float32]
+        source = model
+        if self._rounded and not trainee.adapter:
+            # A full model's masters come from its files, which may hold more digits than the weights in use.
+            source = trainee.reload(Placement(model.device, torch.float32))
+        for name in self._rounded:
             self._masters[name] = source.get_parameter(name).detach().float()
             self._weights[name].register_post_accumulate_grad_hook(partial(_hand_over, self._masters[name]))
         # The rows of rare tokens have tiny moments beside common ones, which 8 bits would round to nothing.
@@ -45,15 +55,36 @@ class Optimizer:
 
     @property
     def size(self) -> int:
-        return sum(master.numel() for master in self._masters.values())
+        return sum(weight.numel() for weight in self._weights.values())
+
+    @property
+    def memory(self) -> int:
+        """The bytes that this process holds besides the model: gradients, AdamW's moments and any masters."""
+        total = sum(4 * self._masters[name].numel() for name in self._rounded)
+        for adamw, names in self._adamws.items():
+            each = 4 + (2 if "8bit" in type(adamw).__name__ else 8)
+            total += each * sum(self._masters[name].numel() for name in names)
+        return total
+
+    def share_gradients(self) -> None:
+        """Makes each gradient the mean over the processes, once the step's passes have run."""
+        if self._team.processes.count > 1 and not self.is_sharded:
+            gradients.average(list(self._masters.values()))
 
     def gradient_norm(self) -> float:
-        gradients = [master.grad for master in self._masters.values() if master.grad is not None]
-        return nn.utils.get_total_norm(gradients).item()
+        if not self.is_sharded:
+            return nn.utils.get_total_norm([m.grad for m in self._masters.values() if m.grad is not None]).item()
+        assert self._team.shards is not None
+        norms = gradients.sharded_norms(list(self._weights.values()))
+        for (name, weight), norm in zip(self._weights.items(), norms, strict=True):
+            is_unused = weight.grad is None or (norm == 0 and self._team.shards.is_optional(name))
+            self._masters[name].grad = None if is_unused else local(weight.grad)
+        return math.hypot(*norms)
 
     def step(self, rate_factor: float, norm: float) -> None:
-        """Applies the gradient, whose norm is `norm`. A weight that has no gradient stays where it is."""
+        """Applies the gradient, whose `gradient_norm` is `norm`. A weight that has no gradient stays where it is."""
         assert math.isfinite(norm)
+        self._team.release()
         if self._max_norm is not None and norm > self._max_norm:
             nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_norm, torch.tensor(norm))
         for adamw in self._adamws:
@@ -67,14 +98,14 @@ class Optimizer:
         return any(master.grad is not None for master in self._masters.values())
 
     def zero_grad(self) -> None:
-        for master in self._masters.values():
-            master.grad = None
+        for name, master in self._masters.items():
+            master.grad = self._weights[name].grad = None
 
     def release(self) -> None:
         """Ends training: the model takes its master weights, so that saving it loses no digits."""
         self._adamws.clear()
-        for name, weight in self._weights.items():
-            weight.data = self._masters[name].data
+        for name in self._rounded:
+            self._weights[name].data = self._masters[name].data
 
     def tensors(self) -> dict[str, Tensor]:
         """The master weights and AdamW's state, as `weight/<name>`, `exp_avg/<name>` and so on."""
@@ -83,29 +114,59 @@ class Optimizer:
             for name in names:
                 state = {"weight": self._masters[name].detach(), **adamw.state.get(self._masters[name], {})}
                 for part, value in state.items():
-                    tensor = torch.as_tensor(value).contiguous()
+                    tensor = self._placed(name, torch.as_tensor(value).contiguous())
                     # bitsandbytes shares its code books among weights, and safetensors refuses shared memory.
                     tensors[f"{part}/{name}"] = tensor.clone() if part.startswith("qmap") else tensor
         return tensors
 
+    def _placed(self, name: str, own: Tensor) -> Tensor:
+        """This process's part of a tensor that goes with the weight `name`, marked with its place in the whole."""
+        weight = self._weights[name]
+        if not (isinstance(weight, DTensor) and own.ndim):
+            return own
+        return DTensor(own, weight._spec, requires_grad=False)  # from_local would move offloaded shards
+
+    def blank(self, key: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Room for this process's part of one of `tensors`."""
+        part, _, name = key.partition("/")
+        if name not in self._weights or shape != self._weights[name].shape:
+            return torch.empty(shape, dtype=dtype)
+        master = self._masters[name].detach()
+        return self._placed(name, master if part == "weight" else torch.empty_like(master))
+
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in tensors.items():
-            part, _, name = key.partition("/")
-            saved[name][part] = tensor
-        for adamw, names in self._adamws.items():
-            for name in names:
-                self._masters[name].data.copy_(saved[name].pop("weight"))
-                if saved[name]:
-                    restore_state(adamw, self._masters[name], saved[name])
+        """Takes back `tensors`, whole or sharded, and empties it meanwhile to spare memory."""
+        self._check_fit(tensors)
+        self._team.release()
         if self.adalora:
             self.adalora.restore(tensors)
+        saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key in list(tensors):
+            part, _, name = key.partition("/")
+            saved[name][part] = tensors.pop(key)
+        for name, master in self._masters.items():
+            master.data.copy_(self._own_part(name, saved[name].pop("weight")))
+        for adamw, names in self._adamws.items():
+            for name in filter(saved.get, names):
+                state = {part: self._own_part(name, tensor) for part, tensor in saved.pop(name).items()}
+                restore_state(adamw, self._masters[name], state)
         self._cast()
 
+    def _check_fit(self, tensors: dict[str, Tensor]) -> None:
+        saved = {key.removeprefix("weight/"): t.shape for key, t in tensors.items() if key.startswith("weight/")}
+        own = {name: weight.shape for name, weight in self._weights.items()}
+        if different := sorted(name for name in saved | own if saved.get(name) != own.get(name)):
+            raise SapwoodError(f"it trained other weights, such as {different[0]}. Name the adapter that it had.")
+
+    def _own_part(self, name: str, tensor: Tensor) -> Tensor:
+        weight = self._weights[name]
+        if isinstance(weight, DTensor) and tensor.ndim and not isinstance(tensor, DTensor):
+            tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+        return local(tensor)
+
     def _cast(self) -> None:
-        for name, weight in self._weights.items():
-            if weight is not self._masters[name]:
-                weight.data.copy_(self._masters[name].data)
+        for name in self._rounded:
+            self._weights[name].data.copy_(self._masters[name].data)
 
 
 def _hand_over(master: Tensor, weight: Tensor) -> None:

@@ -15,18 +15,23 @@ from sapwood.data.records import Example
 from sapwood.data.setup import prepare_data
 from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.inference.held_out import ReplyMetrics
+from sapwood.inference.previews import previews
 from sapwood.methods import BUILDERS
-from sapwood.methods.base import Context
-from sapwood.models.save import save_model
-from sapwood.runtime.device import place
+from sapwood.methods.base import Context, Method
+from sapwood.models.shards import local
+from sapwood.runtime.device import Placement, place
 from sapwood.runtime.heap import reusing_memory
-from sapwood.training import checkpoints, settings
+from sapwood.runtime.processes import Processes, joined
+from sapwood.training import settings
 from sapwood.training.batches import Batches
-from sapwood.training.events import Listener
+from sapwood.training.events import Listener, Plan
 from sapwood.training.folder import RunFolder, Status, is_held_out
+from sapwood.training.layout import lay_out
 from sapwood.training.loop import Loop
 from sapwood.training.optimizer import Optimizer
+from sapwood.training.saving import save_models
 from sapwood.training.schedule import Schedule
+from sapwood.training.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -43,58 +48,53 @@ class Run:
 
 @memory_errors_explained()
 def run(config: Config, listener: Listener) -> Run:
+    """Every process runs all of this. Only the first touches the folder, but for its checkpoints."""
     settings.check_trainable(config)
-    output = settings.output_folder(config)
-    with RunFolder(output) as folder, ExitStack() as stack:
-        if folder.saved is not None:
-            config = settings.resumed(config, folder.saved, output)
+    folder = RunFolder(settings.output_folder(config))
+    with joined(config.parallel, place(config.model).device) as processes, ExitStack() as stack:
+        if (saved := processes.first(lambda: stack.enter_context(folder).saved)) is not None:
+            config = settings.resumed(config, saved, folder.path)
         placement = place(config.model)
         settings.check_hardware(config, placement)
-        data = prepare_data(config)
-        config = settings.complete(config, output, placement, data)
+        processes = lay_out(config, placement, processes)
+        data = _prepare(config, processes)
+        config = settings.complete(config, folder.path, placement, data)
         batches = Batches(data, config)
-        if not data.eval and config.train.eval_every not in (None, TrainSettings().eval_every):
-            logger.warning("train.eval_every has no held-out rows to measure. Set data.eval or data.eval_fraction.")
+        if saved is not None and processes.first(lambda: _has_finished(folder, data, batches.steps)):
+            listener.note(f"The run in {folder.path} has finished. Its model is in {folder.model}.")
+            return Run(folder.path, processes.first(folder.metrics))
         schedule = Schedule(config.train, batches.steps, held_out=bool(data.eval))
-        if folder.saved is not None and _has_finished(folder, data, batches.steps):
-            listener.note(f"The run in {output} has finished. Its model is in {folder.model}.")
-            return Run(output, folder.metrics())
-        state = _starting_state(folder)
+        start = Start.find(folder, config.train.from_, batches.steps, processes)
         for line in data.totals():
             listener.note(line)
-
-        def upcoming(task: str, after_first_update: bool) -> Iterable[Sequence[Example]]:
-            steps = range(2 if after_first_update else state.step + 1, batches.steps + 1)
-            held_out = range(0 if after_first_update else batches.held_out_count)
-            examples = chain(map(batches.train, steps), map(batches.held_out, held_out))
-            return listener.track(task, examples, len(steps) + len(held_out))
-
         replies = ReplyMetrics.of(config, data, batches.steps, listener)
         stack.enter_context(reusing_memory(placement.device))
-        assert config.method is not None
-        method = BUILDERS[config.method.name](
-            Context(config, placement, data, batches.steps, state.step, state.reference, upcoming)
-        )
+        method = _build(config, placement, data, batches, start, processes, listener)
         if config.train.cache_only:
             listener.note("The caches are built. Run again without train.cache_only to train.")
-            return Run(output, [])
+            return Run(folder.path, [])
         optimizers = {name: Optimizer(trainee, config.train) for name, trainee in method.trainees.items()}
-        loop = Loop(config, method, optimizers, schedule, batches, folder, listener, state.step, replies)
-        if state.step:
-            loop.restore(state)
-        folder.begin(settings.record(config), Status(data.fingerprint, batches.steps), state.step)
-        for metrics in filter(is_held_out, folder.metrics()):
-            schedule.observe(metrics)
-        listener.note(_plan(loop, placement.precision))
+        start.restore(method, optimizers)
+        loop = Loop(config, method, optimizers, schedule, batches, folder, listener, processes, start.step, replies)
+        _begin(loop, data, start)
         loop.run()
-        optimizers["policy"].release()
-        policy = method.policy
-        save_model(
-            policy.scorer.runner.model, policy.adapter, data.tokenizer_to_save, data.renderer.stop_ids, folder.model
-        )
-        folder.write_status(Status(data.fingerprint, batches.steps, finished=True))
-        listener.finished(str(output), folder.metrics())
-        return Run(output, folder.metrics())
+        listener.previewed(batches.steps, previews(config, data, method.policy.scorer))
+        save_models(loop, data)
+        processes.first(lambda: folder.write_status(Status(data.fingerprint, batches.steps, finished=True)))
+        metrics = processes.first(folder.metrics)
+        listener.finished(str(folder.path), metrics)
+        return Run(folder.path, metrics)
+
+
+def _prepare(config: Config, processes: Processes) -> Prepared:
+    data = prepare_data(config)
+    if len(set(processes.everywhere(lambda: data.fingerprint))) > 1:
+        raise SapwoodError("The processes read different rows. Give every node the same data files and tokenizer.")
+    if not data.eval and config.train.keep_best:
+        raise SapwoodError("train.keep_best needs held-out rows. Set data.eval or data.eval_fraction.")
+    if not data.eval and config.train.eval_every not in (None, TrainSettings().eval_every):
+        logger.warning("train.eval_every has no held-out rows to measure. Set data.eval or data.eval_fraction.")
+    return data
 
 
 def _has_finished(folder: RunFolder, data: Prepared, steps: int) -> bool:
@@ -112,23 +112,68 @@ def _has_finished(folder: RunFolder, data: Prepared, steps: int) -> bool:
     return status.finished and status.steps == steps and folder.model.is_dir()
 
 
-def _starting_state(folder: RunFolder) -> checkpoints.State:
-    state = checkpoints.latest(folder.checkpoints)
-    if state is None and folder.model.exists():
-        raise SapwoodError(
-            f"The run in {folder.path} has a model but no checkpoint to go on from. "
-            f"To train that model further, set model={folder.path} and another output."
+def _build(
+    config: Config,
+    placement: Placement,
+    data: Prepared,
+    batches: Batches,
+    start: Start,
+    processes: Processes,
+    listener: Listener,
+) -> Method:
+    def upcoming(task: str, after_first_update: bool) -> Iterable[Sequence[Example]]:
+        steps = range(2 if after_first_update else start.step + 1, batches.steps + 1)
+        held_out = range(0 if after_first_update else batches.held_out_count)
+        examples = chain(map(batches.train, steps), map(batches.held_out, held_out))
+        return listener.track(task, examples, len(steps) + len(held_out))
+
+    assert config.method is not None
+    context = Context(config, placement, data, batches.steps, start.step, start.reference, upcoming, processes)
+    return BUILDERS[config.method.name](context)
+
+
+def _begin(loop: Loop, data: Prepared, start: Start) -> None:
+    """Makes the folder, or takes it back to the step that the run starts after, and says what is to come."""
+    config, folder, processes, steps = loop.config, loop.folder, loop.processes, loop.batches.steps
+    earlier = processes.first(lambda: folder.saved and folder.status().steps)
+
+    def begin() -> list[dict[str, Any]]:
+        folder.begin(settings.record(config), Status(data.fingerprint, steps), start.step, start.history())
+        loop.discard_later_checkpoints()
+        return list(filter(is_held_out, folder.metrics()))
+
+    for line in processes.first(begin):
+        loop.remember(line)
+    if not all(processes.everywhere((folder.path / "config.yaml").exists)):
+        raise SapwoodError(f"Some processes cannot see {folder.path}. Set output to a folder that all nodes share.")
+    loop.listener.began(_plan(loop, data))
+    if processes.count > 1:
+        loop.listener.note(processes.describe())
+    if start.is_fork:
+        loop.listener.note(f"Forked from {start.folder}.")
+    if earlier and earlier < steps:
+        rate = loop.schedule.factor(start.step + 1) * loop.optimizers["policy"].peak_rate
+        loop.listener.note(
+            f"Extended from {earlier:,} steps to {steps:,}. The {config.train.schedule} schedule now spans them all, "
+            f"and gives step {start.step + 1:,} a rate of {rate:.3g}."
         )
-    return state or checkpoints.State(0, None, {}, {})
+    if not start.step:
+        loop.listener.previewed(0, previews(config, data, loop.method.policy.scorer))
 
 
-def _plan(loop: Loop, precision: str) -> str:
-    train, scorer = loop.config.train, loop.method.policy.scorer
-    size = sum(optimizer.size for optimizer in loop.optimizers.values())
-    trained = "adapter parameters" if loop.method.policy.adapter else "parameters"
-    return (
-        f"{f'Resuming after step {loop.step:,} of' if loop.step else 'Training for'} {loop.batches.steps:,} steps, "
-        f"{train.batch_size} examples each, at a {train.schedule} rate of {train.learning_rate:g}: "
-        f"{size:,} {trained} in {precision} on {scorer.device.type}, "
-        f"on the {'fast' if scorer.runner.packed else 'plain'} path."
+def _plan(loop: Loop, data: Prepared) -> Plan:
+    policy, optimizers = loop.method.policy, loop.optimizers.values()
+    weights = (w for trainee in loop.method.trainees.values() for w in trainee.scorer.runner.model.parameters())
+    return Plan(
+        loop.config,
+        loop.folder.path,
+        data,
+        loop.batches.steps,
+        loop.step,
+        parameters=sum(optimizer.size for optimizer in optimizers),
+        has_adapter=policy.adapter is not None,
+        memory=sum(local(weight).nbytes for weight in weights) + sum(optimizer.memory for optimizer in optimizers),
+        device=policy.scorer.device.type,
+        packed=policy.scorer.runner.packed,
+        processes=loop.processes.count,
     )

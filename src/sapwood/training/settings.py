@@ -29,9 +29,10 @@ MAY_CHANGE = {
     *(f"data.{key}" for key in DataSettings.SPEED_KEYS),
     *(f"rollout.{key}" for key in RolloutSettings.SPEED_KEYS),
     *("eval", "model.attention", "reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
-    *("parallel", "log"),
+    *("parallel", "log", "method.online_teacher"),
 }
-LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic"}
+LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic", "method.teacher"}
+LOCATIONS |= {"train.from"}
 # At these values a key asks for its default, which on a resume is the saved value.
 OPEN_VALUES = {
     ("model", "precision"): "auto",
@@ -114,8 +115,9 @@ def resumed(config: Config, saved: Mapping[str, Any], output: Path) -> Config:
         new_epochs = "epochs" in given.get("train", {}) and config.train.epochs != before.train.epochs
         if new_epochs and config.train.steps in (None, before.train.steps):
             given["train"]["steps"] = None
-        config = Config(**merge(saved, given))
-        changes = list(_changes(before.model_dump(mode="json"), config.model_dump(mode="json")))
+        # The layout belongs to the launch, which may have another number of processes.
+        config = Config(**merge({**saved, "parallel": {}}, given))
+        changes = list(_changes(*(each.model_dump(mode="json", by_alias=True) for each in (before, config))))
         if config.train.schedule in ADAPTIVE and config.train.eval_every != before.train.eval_every:
             changes.append(f"train.eval_every, which the {config.train.schedule} schedule follows")
     if changes:

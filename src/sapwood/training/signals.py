@@ -7,12 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from sapwood.runtime.processes import Processes
+
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Stop:
     requested: int = 0  # the signal's number
+
+    def agree(self, processes: Processes) -> int:
+        """The signal that any process has had by now. One that comes a moment later waits for the next step."""
+        agreed = max(processes.everywhere(lambda: self.requested))
+        self.requested = self.requested or agreed
+        return agreed
 
 
 @contextmanager

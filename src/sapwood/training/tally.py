@@ -18,25 +18,35 @@ class Tally:
         self._divisors: dict[str, float] = defaultdict(float)
         self._weights: dict[str, float] = {}
 
-    def add(self, terms: Mapping[str, Term], *, count_divisors: bool = True) -> None:
+    def add(self, terms: Mapping[str, Term]) -> None:
         for name, term in terms.items():
-            self._sums[name] += term.values.detach().double().sum() if torch.is_tensor(term.values) else term.values
-            self._divisors[name] += term.divisor if count_divisors else 0
+            self._sums[name] += _sum(term.values)
+            self._divisors[name] += term.divisor
             self._weights[name] = term.weight
 
     def run(self, work: Pass, balancing_weight: float = 0.0) -> None:
-        """Scores each pack, and when gradients are on, backpropagates its share of the loss."""
+        """Scores this process's packs, and when gradients are on, backpropagates their share of the loss."""
         trained = sum(tree.trained_count for tree in work.trees)
         ask = replace(work.ask, balance=balancing_weight > 0)
-        for index, scores in enumerate(work.scorer(work.trees, ask)):
+        processes, tokens = work.scorer.processes, 0
+        own: dict[str, Term] = {}
+        for scores in work.scorer(work.trees, ask):
             terms = dict(work.terms(scores))
             if scores.balance is not None:
                 terms["balancing_loss"] = Term(scores.balance * scores.mask.sum(), trained, balancing_weight)
             if torch.is_grad_enabled():
                 parts = [torch.as_tensor(t.values).sum() * (t.weight / t.divisor) for t in terms.values() if t.weight]
-                torch.stack(parts).sum().backward()
-            self.add(terms, count_divisors=index == 0)
-            self.tokens += scores.size
+                # The processes' gradients are averaged, and the shares of the loss must add up.
+                (torch.stack(parts).sum() * processes.shares).backward()
+            _merge(own, terms)
+            tokens += scores.size
+        if processes.count > 1:
+            shares = processes.gather((tokens, {name: replace(t, values=float(t.values)) for name, t in own.items()}))
+            tokens, own = sum(count for count, _ in shares), {}
+            for _, terms in shares:
+                _merge(own, terms)
+        self.add(own)
+        self.tokens += tokens
 
     def means(self) -> dict[str, float]:
         """Each term's mean, which is NaN over nothing, and under `loss` their weighted sum, if any has a weight."""
@@ -45,3 +55,13 @@ class Tally:
         if weighted := [self._weights[name] * mean for name, mean in means.items() if self._weights[name]]:
             means["loss"] = sum(weighted)
         return means
+
+
+def _sum(values: Tensor | float) -> Tensor | float:
+    return values.detach().double().sum() if torch.is_tensor(values) else values
+
+
+def _merge(totals: dict[str, Term], terms: Mapping[str, Term]) -> None:
+    """Adds up parts of one pass, which all have that pass's divisors."""
+    for name, term in terms.items():
+        totals[name] = replace(term, values=_sum(term.values) + (totals[name].values if name in totals else 0))

@@ -1,0 +1,112 @@
+"""Settles how a run is laid over its processes, and refuses what cannot be, before any weights are read."""
+
+import os
+from dataclasses import replace
+
+import psutil
+import torch
+from transformers import AutoModel, PreTrainedConfig
+
+from sapwood.config.methods import PolicyGradientSettings, PPOSettings
+from sapwood.config.root import Config
+from sapwood.errors import SapwoodError
+from sapwood.models.attach import adapter_type
+from sapwood.models.tensor_plan import check_plan
+from sapwood.runtime.device import Placement
+from sapwood.runtime.hub import load_config
+from sapwood.runtime.origin import resolve
+from sapwood.runtime.processes import Processes
+
+STATE_SHARE = 0.6  # of a device's memory; the rest is for activations and gathered weights
+TRAINED_BYTES = 16  # a float32 weight, its gradient and AdamW's two moments
+IRREGULAR = ("latent_sft", "vlpo")  # their passes depend on each row's own layout
+
+
+def lay_out(config: Config, placement: Placement, processes: Processes) -> Processes:
+    """`processes` with the degree of sharding filled in."""
+    settings, origin, model = config.parallel, resolve(config.model), load_config(config.model)
+    has_adapter = adapter_type(origin, config.adapter) is not None
+    obstacle = None
+    if origin.settings.quantization or getattr(model, "quantization_config", None):
+        obstacle = "Quantised weights"
+    elif config.train.optimizer != "adamw" and not has_adapter:
+        obstacle = f"The state of {config.train.optimizer}"
+    shard = settings.shard
+    if shard is None and (obstacle or processes.shares == 1):
+        shard = 1
+    elif shard is None:
+        needed = bytes_needed(config, _parameters(config, model), placement.dtype, has_adapter) / processes.peers
+        least = 2 if settings.keep_gathered else 1
+        shard = processes.first(lambda: fewest_shards(needed, _memory(placement), processes.shares, least))
+    asked = {"shard": shard > 1, "tensor": settings.tensor > 1, "offload": settings.offload}
+    asked["keep_gathered"] = settings.keep_gathered
+    if obstacle and (key := next(filter(asked.get, asked), None)):
+        raise SapwoodError(f"{obstacle} cannot be split. Remove parallel.{key}: each process then holds it all.")
+    if settings.keep_gathered and shard == 1:
+        raise SapwoodError("parallel.keep_gathered would have no effect, because nothing is sharded. Remove it.")
+    _check_offload(config, placement)
+    _check_splitting(config, model.get_text_config(), has_adapter)
+    return replace(processes, settings=settings.model_copy(update={"shard": shard}))
+
+
+def _check_offload(config: Config, placement: Placement) -> None:
+    if config.parallel.offload and placement.device.type == "cpu":
+        raise SapwoodError("parallel.offload would have no effect, because the run is on the CPU. Remove it.")
+
+
+def _check_splitting(config: Config, text: PreTrainedConfig, has_adapter: bool) -> None:
+    assert config.method is not None
+    tensor, context = config.parallel.tensor, config.parallel.context
+    if tensor * context > 1 and config.method.name in IRREGULAR:
+        raise SapwoodError(
+            f"{config.method.name} takes neither parallel.tensor nor parallel.context. Use parallel.shard."
+        )
+    if tensor > 1:
+        if has_adapter:
+            raise SapwoodError(
+                "parallel.tensor cannot split an adapter's layers. Use parallel.shard or parallel.context."
+            )
+        check_plan(text, tensor)
+    if context > 1:
+        if not config.train.packing or config.model.attention:
+            raise SapwoodError("parallel.context splits packs. Remove train.packing=false and model.attention.")
+        if config.method.balancing_weight:
+            raise SapwoodError("method.balancing_weight needs a whole pack in one process. Remove parallel.context.")
+        if (heads := getattr(text, "num_attention_heads", 1)) % (context * tensor):
+            raise SapwoodError(
+                f"parallel.context={context} does not divide the {heads // tensor} attention heads that it would share "
+                "out. Choose a degree that does."
+            )
+
+
+def bytes_needed(config: Config, parameters: int, dtype: torch.dtype, has_adapter: bool) -> int:
+    """For one copy of every model that the method keeps, with gradients and the optimiser's state."""
+    method = config.method
+    each = dtype.itemsize if has_adapter else TRAINED_BYTES + (dtype.itemsize if dtype != torch.float32 else 0)
+    has_anchor = isinstance(method, PolicyGradientSettings) and bool(method.kl_coefficient or method.kl_every)
+    frozen = dtype.itemsize if has_anchor and not has_adapter else 0
+    return parameters * (each * (2 if isinstance(method, PPOSettings) else 1) + frozen)
+
+
+def fewest_shards(needed: float, memory: int, shares: int, least: int = 1) -> int:
+    """Fewer shards mean less traffic, and keep it within a node."""
+    degrees = [degree for degree in range(least, shares + 1) if shares % degree == 0]
+    return next((degree for degree in degrees if needed / degree <= STATE_SHARE * memory), shares)
+
+
+def _parameters(config: Config, model: PreTrainedConfig) -> int:
+    text = model.get_text_config()
+    try:
+        with torch.device("meta"):
+            size = AutoModel.from_config(model, trust_remote_code=config.model.trust_remote_code).num_parameters()
+    except ValueError as error:
+        raise SapwoodError(
+            f"Cannot tell the size of {config.model.name} from its config. Set parallel.shard."
+        ) from error
+    return size + (0 if getattr(text, "tie_word_embeddings", False) else text.vocab_size * text.hidden_size)
+
+
+def _memory(placement: Placement) -> int:
+    if placement.device.type == "cuda":
+        return torch.cuda.get_device_properties(placement.device).total_memory
+    return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

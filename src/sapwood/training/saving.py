@@ -1,0 +1,40 @@
+"""Writes the trained model, and the best one, when a run ends."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+
+from sapwood.data.prepare import Prepared
+from sapwood.methods.base import Trainee
+from sapwood.models.save import save_model
+from sapwood.training import checkpoints
+from sapwood.training.best import best_step
+from sapwood.training.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+
+def save_models(loop: Loop, data: Prepared) -> None:
+    folder, optimizer = loop.folder, loop.optimizers["policy"]
+    optimizer.release()
+    _save(loop.method.policy, data, folder.model)
+    if (best := loop.best()) is None:
+        return
+    checkpoint = checkpoints.folder_of(folder.checkpoints, best)
+    if checkpoints.read(checkpoint, loop.processes) is None:
+        logger.warning("The best checkpoint, %s, is damaged, so its model is not saved.", checkpoint)
+        return
+    checkpoints.load(checkpoint, "policy", optimizer)
+    _save(loop.method.policy, data, folder.best)
+    loop.listener.note(f"Step {best:,} has the best {loop.config.train.keep_best}. Its model is in {folder.best}.")
+    if best_step(loop.config.train, loop.held_out, (0, best)) == 0:
+        logger.warning("By train.keep_best, no step was better than the model that the run started from.")
+
+
+def _save(trainee: Trainee, data: Prepared, folder: Path) -> None:
+    runner = trainee.scorer.runner
+    processes, shards = runner.team.processes, runner.team.shards
+    with shards.collected(here=processes.rank == 0) if shards else nullcontext():
+        processes.first(
+            lambda: save_model(runner.model, trainee.adapter, data.tokenizer_to_save, data.renderer.stop_ids, folder)
+        )

@@ -1,0 +1,100 @@
+"""Where a run starts from: nothing, its own newest checkpoint, or another run's that it forks."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sapwood.errors import SapwoodError
+from sapwood.methods.base import Method
+from sapwood.models.identity import architecture
+from sapwood.runtime.processes import Processes
+from sapwood.training import checkpoints
+from sapwood.training.folder import RunFolder
+from sapwood.training.optimizer import Optimizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    state: checkpoints.State = field(default_factory=lambda: checkpoints.State(0, None, {}, {}))
+    folder: Path | None = None  # of the checkpoint
+    is_fork: bool = False
+
+    @classmethod
+    def find(cls, run: RunFolder, fork: str | None, steps: int, processes: Processes) -> "Start":
+        if state := checkpoints.latest(run.checkpoints, processes):
+            return cls(state, checkpoints.folder_of(run.checkpoints, state.step))
+        if processes.first(run.model.exists):
+            raise SapwoodError(
+                f"The run in {run.path} has a model but no checkpoint to go on from. "
+                f"To train that model further, set model={run.path} and another output."
+            )
+        return cls() if fork is None else cls._fork(Path(fork).expanduser(), steps, processes)
+
+    @classmethod
+    def _fork(cls, folder: Path, steps: int, processes: Processes) -> "Start":
+        root = folder / "checkpoints"
+        if state := checkpoints.latest(root, processes):
+            folder = checkpoints.folder_of(root, state.step)
+        elif not (state := checkpoints.read(folder, processes)):
+            near = [checkpoints.folder_of(folder.parent, step).name for step in checkpoints.steps_in(folder.parent)]
+            fault = "is damaged" if folder.name in near else "is not a checkpoint, nor a run that has one"
+            others = ", ".join(name for name in near if name != folder.name)
+            remedy = (
+                f"Choose from: {others}" if others else "Name a folder such as runs/first/checkpoints/step-00000500"
+            )
+            raise SapwoodError(f"train.from: {folder} {fault}. {remedy}.")
+        if state.step > steps:
+            raise SapwoodError(
+                f"train.from is at step {state.step}, and these settings end at step {steps}. "
+                "A fork goes on counting, so raise train.steps or train.epochs."
+            )
+        if state.step == steps:
+            logger.warning(
+                "train.from is at the last step, so its model is saved as it is. Raise train.steps to train."
+            )
+        return cls(state, folder, is_fork=True)
+
+    @property
+    def step(self) -> int:
+        return self.state.step
+
+    @property
+    def reference(self) -> str | None:
+        """The key that the reference's weights must have."""
+        return None if self.is_fork else self.state.reference
+
+    def history(self) -> list[dict[str, Any]]:
+        """The metrics that a fork takes over, which an adaptive schedule follows."""
+        return RunFolder(self.folder.resolve().parent.parent).metrics() if self.folder and self.is_fork else []
+
+    def restore(self, method: Method, optimizers: Mapping[str, Optimizer]) -> None:
+        if self.folder is None:
+            return
+        for name, now in architectures(method).items():
+            if name not in self.state.architectures:
+                logger.warning("The checkpoint %s has no %s, so that starts anew.", self.folder, name)
+                continue
+            # Another version of transformers may know more keys, or fewer.
+            saved = self.state.architectures[name]
+            if changed := ", ".join(key for key, value in saved.items() if now.get(key, value) != value):
+                remedy = "Name the model and adapter that it had" if self.is_fork else "Restore the model's files"
+                raise SapwoodError(
+                    f"The model has changed since the checkpoint {self.folder} was written, in {changed}. "
+                    f"{remedy}, or start a new run."
+                )
+            checkpoints.load(self.folder, name, optimizers[name])
+        method.restore(self.state.method)
+        if None not in (keys := {self.state.reference, method.reference_key}) and len(keys) > 1:
+            logger.warning("This fork has another reference model than the run that it comes from.")
+
+
+def architectures(method: Method) -> dict[str, dict[str, Any]]:
+    # A checkpoint holds an adapter alone, so the weights under it must stay as they were too.
+    return {
+        name: architecture(each.scorer.runner.model) | {"the base's weights": each.adapter and each.adapter.base_key}
+        for name, each in method.trainees.items()
+    }

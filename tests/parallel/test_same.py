@@ -1,0 +1,124 @@
+"""Any layout of processes learns what one process does."""
+
+import json
+
+import pytest
+import torch
+
+import sapwood
+from sapwood.training import layout
+from tests import steps
+from tests.parallel.launch import train_on
+from tests.tiny import save_model
+from tests.training.test_loop import weights as full_weights
+
+SFT, LORA = {"method": "sft"}, {"adapter": {"type": "lora", "r": 2}}
+ONLINE = {"reward": steps.varied, "rollout": {"group_size": 3, "max_new_tokens": 5, "log_groups": 9}}
+PPO = {"method": {"name": "ppo", "kl_coefficient": 0.1, "kl_in": "reward", "kl_target": 1.0, "updates": 2}, **ONLINE}
+EXACT_KL = {"method": {"name": "grpo", "kl_coefficient": 0.1, "kl_kind": "full", "resample": 1}, **ONLINE}
+CHUNKED = {"train": {"head_chunk_tokens": 3, "activation_checkpointing": True}}
+REPLIES = {"eval": {"metrics": "f1"}, "rollout": {"max_new_tokens": 3}, "log": {"samples": 1}}
+LOGGED = {
+    "method": "pairwise_opmd",
+    "data": {
+        "train": [{"prompt": f"Say {i // 3}", "completion": " cat" * (1 + i % 4), "score": i % 3} for i in range(15)],
+        "eval": None,
+    },
+}
+
+
+def weights(run):
+    adapter = run.output / "model/adapter_model.safetensors"
+    if adapter.exists():
+        from safetensors.torch import load_file
+
+        return load_file(adapter)
+    return full_weights(run)
+
+
+def assert_alike(run, expected, tolerance=1e-4):
+    assert len(run.metrics) == len(expected.metrics)
+    for line, other in zip(steps.untimed(run.metrics), steps.untimed(expected.metrics), strict=True):
+        # Rows in different processes share no prefix, and rounding decides a tie between two rewards of 0.
+        loose = dict.fromkeys(("tokens", "reward_accuracy", "eval_reward_accuracy"), 0)
+        assert line | loose == pytest.approx(other | loose, rel=tolerance, abs=tolerance / 5)
+    torch.testing.assert_close(weights(run), weights(expected), atol=tolerance, rtol=0)
+    assert replies(run) == replies(expected)
+
+
+def replies(run):
+    path = run.output / "samples.jsonl"
+    return [json.loads(line)["reply"] for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def check(settings, count, parallel, *layers, action=sapwood.train):
+    together = train_on(count, settings(*layers, {"parallel": parallel}), action)
+    assert_alike(together, sapwood.train(settings(*layers, output="alone")))
+
+
+CASES = {
+    "replicas-dpo": (2, {}),
+    "replicas-ppo": (2, {}, PPO),
+    "replicas-kto-adalora": (2, {}, {"method": "kto", "adapter": {"type": "adalora", "r": 2}}),
+    "replicas-logged": (2, {}, LOGGED),
+    "shards-sft": (2, {"shard": 2}, SFT, CHUNKED, REPLIES),
+    "shards-kept-dpo": (2, {"shard": 2, "keep_gathered": True}),
+    "shards-kto-plain": (2, {"shard": 2}, {"method": "kto", "train": {"packing": False}}),
+    "shards-reward": (2, {"shard": 2}, {"method": "reward"}),
+    "shards-dpo-lora": (2, {"shard": 2}, LORA, CHUNKED),
+    "shards-ppo": (2, {"shard": 2}, PPO),
+    "shards-grpo": (2, {"shard": 2}, EXACT_KL, CHUNKED),
+    "shards-grpo-lora": (2, {"shard": 2}, EXACT_KL, LORA, CHUNKED),
+    "tensor-dpo": (2, {"tensor": 2}, CHUNKED, REPLIES),
+    "tensor-ppo": (2, {"tensor": 2}, PPO),
+    "context-sft-lora": (2, {"context": 2}, SFT, LORA, CHUNKED),
+    "context-grpo": (2, {"context": 2}, EXACT_KL),
+    "context-over-more-than-the-key-heads": (4, {"context": 4}, {"method": "reward"}),
+    "replicas-by-shards": (4, {"shard": 2}),
+    "shards-by-tensor": (4, {"shard": 2, "tensor": 2}, SFT),
+    "shards-by-context": (4, {"shard": 2, "context": 2}),
+    "context-by-tensor": (4, {"context": 2, "tensor": 2}, SFT),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_layout_gives_one_process_its_figures_weights_and_replies(name, settings):
+    check(settings, *CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "parallel"),
+    [
+        ("qwen3", {"head_dim": 8, "tie_word_embeddings": True}, {"tensor": 2}),  # a norm on each head
+        ("olmo2", {}, {"tensor": 2}),  # a norm across heads
+        ("gpt_oss", {"head_dim": 8, "num_local_experts": 4, "sliding_window": 7}, {"context": 2}),  # sinks, windows
+        ("gemma2", {"head_dim": 8, "sliding_window": 7}, {"shard": 2}),  # tied, soft-capped
+    ],
+)
+def test_other_architectures(family, overrides, parallel, settings, tmp_path):
+    check(settings, 2, parallel, SFT, {"model": save_model(tmp_path / family, family, **overrides)})
+
+
+def test_a_separate_reference_is_sharded_too(settings, tmp_path):
+    check(settings, 2, {"shard": 2}, {"method": {"reference": save_model(tmp_path / "other", seed=1)}})
+
+
+def offloading(settings):
+    layout._check_offload = lambda config, placement: None  # on a CPU it changes nothing, and is refused
+    return sapwood.train(settings)
+
+
+def test_offloading_takes_the_same_steps(settings):
+    check(settings, 2, {"shard": 2, "offload": True}, action=offloading)
+
+
+@pytest.mark.parametrize("adapter", [{}, LORA])
+def test_sharded_bf16_keeps_float32_masters(adapter, settings):
+    layers = SFT, adapter, {"model": {"precision": "bf16"}, "train": {"learning_rate": 1e-6}}
+    run = train_on(2, settings(*layers, {"parallel": {"shard": 2}}))
+    alone = sapwood.train(settings(*layers, output="alone"))
+    for key in ("loss", "grad_norm"):
+        assert run.metrics[1][key] == pytest.approx(alone.metrics[1][key], rel=0.03)
+    # bf16 would round these weights by a hundred times as much.
+    torch.testing.assert_close(weights(run), weights(alone), atol=1e-3 if adapter else 5e-6, rtol=0)
+    assert {weight.dtype for weight in weights(run).values()} == {torch.float32}
