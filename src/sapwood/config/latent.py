@@ -5,18 +5,24 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from sapwood.config.data import ImageBudget
 from sapwood.config.model import Location
 from sapwood.config.section import Section
 from sapwood.trees.visibility import Rules, View
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
-TEACHER_KEYS = ("teacher", "online_teacher", "align_layers", "align_at", "latent_only_weight")
+TEACHER_KEYS = ("teacher", "online_teacher", "teacher_image_tokens", "align_layers", "align_at", "latent_only_weight")
 STAGE_2_KEYS = (
     *("observations_only", "align_at", "latent_only_weight"),
     *("hide_question_images", "slots_see_context", "hide_auxiliary_images", "observations_see"),
 )
 STAGE_3_KEYS = ("edge_mask_ratio", "edge_mask_schedule", "edge_mask_start", "edge_mask_end")
+
+# By the stage, the default (total, each) of image tokens.
+STUDENT_BUDGETS = {1: (2000, 1280), 2: (1500, 1280), 3: (2000, 2000)}
+TEACHER_BUDGETS = {2: (2000, 1280), 3: (1000, 500)}
+BESIDE_FIRST = (800, 800)  # for the other images, where the first has a budget of its own
 
 
 class LatentSettings(Section):
@@ -37,6 +43,8 @@ class LatentSettings(Section):
     """The frozen model or run to align with. Stage 2's is `model` by default. Stage 3 needs stage 2's result."""
     online_teacher: bool = False
     """Keep the teacher in memory and run it at every step, in place of caching its states before training."""
+    teacher_image_tokens: ImageBudget | None = None
+    """The teacher's image budget, where it is not `data.image_tokens`. It has the same keys."""
     alignment_weight: NonNegativeFloat = 2.0
     """Stages 2 and 3: α, the weight of the cosine distance to the teacher's states. At 0 there is no teacher."""
     align_layers: Literal["all", "last"] = "all"
@@ -80,6 +88,17 @@ class LatentSettings(Section):
         if self.stage == 1:
             return Rules()
         return Rules(**self.model_dump(include=set(Rules.__dataclass_fields__)))
+
+    def image_budgets(self, given: ImageBudget) -> tuple[ImageBudget, ImageBudget | None]:
+        """The student's and the teacher's: `data.image_tokens`, with the stage's defaults for what it leaves open."""
+
+        def filled(budget: ImageBudget, defaults: tuple[int, int]) -> ImageBudget:
+            total, each = BESIDE_FIRST if budget.first else defaults
+            return budget.over(ImageBudget(total=total, each=each))
+
+        teacher = self.teacher_image_tokens.over(given) if self.teacher_image_tokens else given
+        student = filled(given, STUDENT_BUDGETS[self.stage])
+        return student, filled(teacher, TEACHER_BUDGETS[self.stage]) if self.has_teacher else None
 
     def edge_mask_share(self, progress: float, draw: float) -> float:
         """ρ, from the share of the steps that are done and the step's uniform draw in [0, 1)."""

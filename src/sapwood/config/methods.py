@@ -16,7 +16,7 @@ Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 class MethodSettings(Section):
     short_form = "name"
 
-    kind: ClassVar[Literal["supervised", "pairs", "labelled", "prompts"]] = "pairs"
+    kind: ClassVar[Literal["supervised", "latent", "pairs", "labelled", "prompts"]] = "pairs"
     learning_rate: ClassVar[float] = 1e-6
     is_classifier: ClassVar[bool] = False  # it reads whole chats, and predicts no token
 
@@ -39,8 +39,14 @@ class SFTSettings(MethodSettings):
 
 
 class LatentSFTSettings(LatentSettings, MethodSettings):
-    kind = "supervised"
+    kind = "latent"
     learning_rate = 1e-5
+
+    @model_validator(mode="after")
+    def _no_balancing_with_slots(self) -> Self:
+        if self.stage > 1:
+            self.refuse_changed("balancing_weight", because="stages 2 and 3 do not read the routers")
+        return self
 
 
 class PreferenceSettings(MethodSettings):
@@ -188,15 +194,9 @@ class VLPOSettings(GRPOSettings):
     sigma: PositiveFloat = 10.0
     """σ. A latent's log-probability is that of a Gaussian of this width around the state that gives it."""
     max_accuracy: Annotated[float, Field(gt=0, le=1)] | None = 0.6
-    """Keep the groups whose share of correct replies is above 0 and at most this; null keeps all."""
+    """Keep a group if the share that the first reward gives 1 is above 0 and at most this; null keeps all."""
     length_penalty: NonNegativeFloat = 0.001
     """The cost of each token beyond the shortest correct reply that the prompt had in earlier steps."""
-
-    @model_validator(mode="after")
-    def _has_latent_kl(self) -> Self:
-        if self.kl_kind == "full":
-            raise ValueError("the exact KL is over the vocabulary, which holds no latent. Remove kl_kind")
-        return self
 
 
 class PairwiseOPMDSettings(GroupSettings):

@@ -59,7 +59,7 @@ class Config(Section):
             raise SapwoodError(explain(error, list(self.known_keys(str(name))), str(name))) from None
 
     @property
-    def kind(self) -> Literal["supervised", "pairs", "labelled", "prompts", "scored"] | None:
+    def kind(self) -> Literal["supervised", "latent", "pairs", "labelled", "prompts", "scored"] | None:
         """What the method trains on."""
         if isinstance(self.method, PairwiseOPMDSettings) and not self.reward:
             return "scored"
@@ -124,6 +124,11 @@ class Config(Section):
         self.eval.check_for_training(method.name, held_out=held_out)
         if method.name == "kto" and self.train.batch_size == 1:
             raise ValueError("kto estimates its KL from the other rows of a step. Set train.batch_size to 2 or more")
+        if self.latent and self.latent.stage == 3 and self.data.image_tokens.first:
+            raise ValueError(
+                "stage 3 scales all of a row's images alike, and would ignore data.image_tokens.first. "
+                "Remove it, or set it for the teacher as method.teacher_image_tokens.first"
+            )
         if self.kind == "prompts":
             if isinstance(method, GroupSettings) and rollout.group_size == 1:
                 raise ValueError(f"{method.name} compares replies with each other. Set rollout.group_size to 2 or more")

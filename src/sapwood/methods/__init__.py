@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from sapwood.methods.base import Context, Method
 from sapwood.methods.kto import KTO
+from sapwood.methods.latent.stages import LatentSFT
 from sapwood.methods.policy.estimators import ESTIMATORS
 from sapwood.methods.policy.gradient import PolicyGradient
+from sapwood.methods.policy.vlpo import VLPO
 from sapwood.methods.preference import LOSSES, Preference
 from sapwood.methods.reward_model import RewardModel
 from sapwood.methods.supervised import Supervised
@@ -16,4 +18,6 @@ BUILDERS: dict[str, Callable[[Context], Method]] = {
     "kto": KTO,
     "reward": RewardModel,
     **dict.fromkeys(ESTIMATORS, PolicyGradient),
+    "latent_sft": LatentSFT,
+    "vlpo": VLPO,
 }

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sapwood import functional
-from sapwood.config.methods import PolicyGradientSettings
+from sapwood.config.methods import PolicyGradientSettings, VLPOSettings
 from sapwood.engine.scorer import Ask, Scorer, Scores
 from sapwood.methods.base import Context, Trainee
+from sapwood.methods.policy.surrogates import within_reach
 from sapwood.models.identity import fingerprint
 from sapwood.trees.tree import Tree
 
@@ -45,19 +46,22 @@ class Anchor:
         """What to ask of the policy's pass over `trees`, and the table that `estimate` needs."""
         if self._kind == "full":
             return replace(ask, kl_to=self._scorer), None
-        return ask, self._scorer.table(trees, ask=Ask(ask.temperature))
+        return ask, self._scorer.table(trees, ask=replace(ask, entropy=False))
 
     def estimate(self, scores: Scores, reference: Tensor | None) -> Tensor:
         """The KL at each token of a pack."""
         if self._kind == "full":
             return scores.tokens["kl"]
         assert reference is not None
-        return functional.kl(scores.logp, scores.select(reference), kind=self._kind)
+        other = scores.select(reference)
+        if isinstance(self._settings, VLPOSettings):
+            other = within_reach(scores.logp, other)
+        return functional.kl(scores.logp, other, kind=self._kind)
 
     @torch.no_grad()
-    def measure(self, policy: Scorer, trees: Sequence[Tree], mask: Tensor, temperature: float) -> Tensor:
+    def measure(self, policy: Scorer, trees: Sequence[Tree], mask: Tensor, ask: Ask) -> Tensor:
         """The KL at each token of the step, in the shape of `mask`."""
-        ask, reference = self.prepare(trees, Ask(temperature))
+        ask, reference = self.prepare(trees, ask)
         table = torch.zeros_like(mask, dtype=torch.float32)
         for scores in policy(trees, ask):
             scores.store(table, self.estimate(scores, reference))

@@ -51,6 +51,7 @@ class Estimator:
 
 ESTIMATORS = {
     "grpo": Estimator(grpo),
+    "vlpo": Estimator(grpo),
     "rloo": Estimator(rloo),
     "opmd": Estimator(opmd),
     "pairwise_opmd": Estimator(centred),

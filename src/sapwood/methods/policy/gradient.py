@@ -35,7 +35,7 @@ class PolicyGradient(Method):
         assert isinstance(config.method, PolicyGradientSettings)
         self.settings = settings = config.method
         self.estimator = ESTIMATORS[settings.name]
-        self.temperature = config.rollout.temperature
+        self.ask = Ask(config.rollout.temperature)
         online = config.kind == "prompts"
         self.longest_reply = config.rollout.max_new_tokens if online else context.data.max_length
         warn_of_settings(config)
@@ -100,7 +100,7 @@ class PolicyGradient(Method):
         if anchor and anchor.coefficient:
             metrics["kl_coefficient"] = Term(anchor.coefficient, 1)
         if anchor and not anchor.in_loss and anchor.is_due(step):
-            kl = anchor.measure(scorer, rollouts.trees(scorer), rollouts.mask, self.temperature)
+            kl = anchor.measure(scorer, rollouts.trees(scorer), rollouts.mask, self.ask)
             metrics["kl"] = Term(kl, int(rollouts.mask.sum()))
             if anchor.coefficient:
                 rollouts = rollouts.penalised(anchor.coefficient * kl)
@@ -116,7 +116,7 @@ class PolicyGradient(Method):
     def _policy_pass(self, rollouts: Rollouts, advantages: Tensor, rows: list[int]) -> Pass:
         settings, scorer = self.settings, self.policy.scorer
         anchor = self.anchor if self.anchor and self.anchor.in_loss else None
-        trees, ask = rollouts.trees(scorer, rows), Ask(self.temperature, entropy=settings.entropy_bonus > 0)
+        trees, ask = rollouts.trees(scorer, rows), replace(self.ask, entropy=settings.entropy_bonus > 0)
         ask, reference = anchor.prepare(trees, ask) if anchor else (ask, None)
         tokens, running = int(rollouts.mask.sum()), int(rollouts.mask[rows].sum())
         shares, divisor = self._averaging(rollouts.mask)

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from sapwood import functional
-from sapwood.config.methods import ClippedSettings, OPMDSettings, PairwiseOPMDSettings, PolicyGradientSettings
+from sapwood.config.methods import (
+    ClippedSettings,
+    OPMDSettings,
+    PairwiseOPMDSettings,
+    PolicyGradientSettings,
+    VLPOSettings,
+)
+
+LARGEST_LOG_RATIO = 10.0  # in VLPO, where a latent's log-probability has no floor
 
 
 def surrogate(
@@ -20,10 +28,22 @@ def surrogate(
         # GSPO-token (arXiv 2507.18071): the reply's ratio in value, and each token's own gradient.
         mean = ((logp - old_logp) * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
         old_logp = (logp - mean).detach()
+    if isinstance(settings, VLPOSettings):
+        old_logp = within_reach(logp, old_logp)
     loss = functional.ppo_loss(logp, old_logp, advantages, clip_low=settings.clip_low, clip_high=settings.clip_high)
     ratio = (logp - old_logp).exp()
     above, below = ratio > 1 + settings.clip_high, ratio < 1 - settings.clip_low
-    return loss, (above & (advantages > 0)) | (below & (advantages < 0))
+    clipped = (above & (advantages > 0)) | (below & (advantages < 0))
+    if isinstance(settings, VLPOSettings):
+        capped = (ratio > settings.dual_clip) & (advantages < 0)  # arXiv 1912.09729
+        return torch.where(capped, -settings.dual_clip * advantages, loss), clipped | capped
+    return loss, clipped
+
+
+def within_reach(logp: Tensor, other: Tensor) -> Tensor:
+    """`other`, moved so that its difference from `logp` is clamped, in value and in gradient."""
+    difference = other - logp
+    return torch.where(difference.abs() > LARGEST_LOG_RATIO, logp + LARGEST_LOG_RATIO * difference.sign(), other)
 
 
 def _pairwise(logp: Tensor, centred_scores: Tensor, mask: Tensor, tau: float) -> Tensor:

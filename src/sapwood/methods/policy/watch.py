@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from sapwood.config.methods import GRPOSettings, PolicyGradientSettings
+from sapwood.config.methods import GRPOSettings, PolicyGradientSettings, VLPOSettings
 from sapwood.config.root import Config
 
 logger = logging.getLogger(__name__)
 
-CLIP_KEYS = ("clip_low", "clip_high", "ratio", "value_clip")
+CLIP_KEYS = ("clip_low", "clip_high", "dual_clip", "ratio", "value_clip")
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,10 @@ def warn_of_settings(config: Config) -> None:
     clips = [key for key in CLIP_KEYS if key in fields and getattr(method, key) != fields[key].default]
     if clips and method.updates == 1:
         logger.warning("method.%s acts only from a batch's second update on. Raise method.updates.", clips[0])
+    if isinstance(method, VLPOSettings) and method.updates == 1:
+        logger.warning(
+            "In a batch's first update each latent is at its mean and has no gradient. Raise method.updates."
+        )
     if method.kl_kind == "weighted":
         logger.warning("The weighted KL is far below the true one, and barely holds the policy. Prefer k3 or full.")
     if method.kl_coefficient and method.kl_in == "loss" and method.kl_kind == "k1":

@@ -1,0 +1,150 @@
+"""Runs rows whose slots take the model's own states as their inputs: z = h(the position before).
+
+What is fed back is detached, so a latent's graph is that of a parallel pass over inputs that are already known.
+The rows therefore run in three parts, and only the middle one, which needs no gradient, is sequential:
+
+1. the tokens before the first slot, whose keys and values keep their graph;
+2. one short pass for each slot, of all rows at once, to find the latents;
+3. the tokens from the first slot on, with the latents in place as a leaf of the graph.
+
+The gradient at that leaf, `fed`, is what the caller passes on to `produced`: the same latents as outputs.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.engine.runner import Runner, States
+from sapwood.engine.spans import Memory, Span, SpanAttention
+from sapwood.trees.pack import Indices
+from sapwood.trees.roles import Role
+from sapwood.trees.tree import Branch
+from sapwood.trees.visibility import Sight
+
+Layers = Literal["all", "input", "last"]  # `all` is the input embeddings and each layer's output, the last one normed
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    branch: Branch
+    sight: Sight
+    watched: Indices  # the positions whose states are wanted
+    first_sight: Sight | None = None  # the mask that the latents are produced under, where `sight` would give others
+
+    @cached_property
+    def slots(self) -> list[int]:
+        return np.flatnonzero(self.branch.roles == Role.SLOT).tolist()
+
+
+@dataclass(frozen=True)
+class Ran:
+    states: States
+    watched: tuple[Tensor, ...]  # for each row, [layers, watched positions, width]
+    fed: Tensor  # [slots of all rows, width]
+    produced: Tensor
+
+
+def within_budget(rows: Sequence[Row], indices: Sequence[int], budget: int) -> list[list[int]]:
+    """`indices` into `rows`, as packs of at most `budget` tokens. A longer row has a pack of its own."""
+    packs: list[list[int]] = []
+    used = 0
+    for index in indices:
+        used += len(rows[index].branch)
+        if not packs or used > budget:
+            packs.append([])
+            used = len(rows[index].branch)
+        packs[-1].append(index)
+    return packs
+
+
+def run_latent(runner: Runner, rows: Sequence[Row], layers: Layers) -> Ran:
+    pack, all_layers = _Pack(runner, rows), layers == "all"
+    openings = {index: range([*row.slots, len(row.branch)][0]) for index, row in enumerate(rows)}
+    opening = pack.run(openings, pack.embeddings, {}, all_layers=all_layers)
+    parts = [opening]
+    fed = produced = pack.embeddings.new_zeros(0, pack.embeddings.shape[1])
+    if thinking := {index: row for index, row in enumerate(rows) if row.slots}:
+        slots = np.concatenate([pack.offsets[index] + row.slots for index, row in thinking.items()])
+        fed = pack.think(opening)[slots].requires_grad_(torch.is_grad_enabled())
+        embeddings = pack.embeddings.index_copy(0, torch.from_numpy(slots).to(fed.device), fed)
+        rests = {index: range(row.slots[0], len(row.branch)) for index, row in thinking.items()}
+        parts.append(pack.run(rests, embeddings, opening.memories, remember=False, all_layers=all_layers))
+        first = parts[-1]
+        if torch.is_grad_enabled() and any(row.first_sight for row in rows):
+            blocks = {index: range(row.slots[0], row.slots[-1] + 1) for index, row in thinking.items()}
+            known = pack.embeddings.index_copy(0, torch.from_numpy(slots).to(fed.device), fed.detach())
+            first = pack.run(blocks, known, opening.memories, remember=False, first=True)
+        produced = pack.at(slots - 1, [opening, first], -1)
+    watched = np.concatenate([pack.offsets[index] + row.watched for index, row in enumerate(rows)])
+    wanted = {"all": range(len(opening.layers)), "input": [0], "last": [-1]}[layers]
+    by_layer = torch.stack([pack.at(watched, parts, layer) for layer in wanted])
+    paths = [np.arange(start, stop) for start, stop in pairwise(pack.offsets)]
+    states = States(pack.at(np.concatenate(paths), parts, -1), paths, None)
+    return Ran(states, by_layer.split([len(row.watched) for row in rows], 1), fed, produced)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What one forward pass gave."""
+
+    places: Indices  # [tokens], in the pack
+    layers: Sequence[Tensor]  # each [tokens, width]
+    memories: Mapping[int, Memory]  # by row
+
+
+class _Pack:
+    """Rows laid end to end. They share no prefix, since each has its own mask."""
+
+    def __init__(self, runner: Runner, rows: Sequence[Row]) -> None:
+        self._runner, self._rows = runner, rows
+        inputs = runner.inputs([row.branch for row in rows])
+        self.embeddings, self._positions = inputs.embeddings, inputs.positions
+        self.offsets = np.array([0, *accumulate(len(row.branch) for row in rows)])
+
+    def run(
+        self,
+        tokens: Mapping[int, range],
+        embeddings: Tensor,
+        memories: Mapping[int, Memory],
+        *,
+        remember: bool = True,
+        first: bool = False,
+        all_layers: bool = False,
+    ) -> _Part:
+        """One forward pass over the `tokens` of some rows, each after its one of `memories`."""
+        rows = self._rows
+        spans = [
+            Span(span, (rows[index].first_sight if first else None) or rows[index].sight, memories.get(index, {}))
+            for index, span in tokens.items()
+        ]
+        attention = SpanAttention(spans, remember=remember)
+        places = np.concatenate([self.offsets[index] + np.array(span) for index, span in tokens.items()])
+        inputs = embeddings[places]
+        output = self._runner.run_row(inputs, self._positions[..., places], attention, output_hidden_states=all_layers)
+        layers = [inputs[None], *(output.hidden_states[1:-1] if all_layers else ()), self._runner.states_of(output)]
+        return _Part(places, [layer[0] for layer in layers], dict(zip(tokens, attention.after, strict=True)))
+
+    @torch.no_grad()
+    def think(self, opening: _Part) -> Tensor:
+        """The input embeddings with every slot filled. Each pass takes each row up to its next slot."""
+        embeddings, part = self.embeddings.clone(), opening
+        for done in range(max(len(row.slots) for row in self._rows)):
+            left = {index: row.slots[done:] for index, row in enumerate(self._rows) if len(row.slots) > done}
+            places = np.array([self.offsets[index] + slots[0] for index, slots in left.items()])
+            embeddings[places] = self.at(places - 1, [part], -1)
+            if spans := {index: range(*slots[:2]) for index, slots in left.items() if len(slots) > 1}:
+                part = self.run(spans, embeddings, part.memories, first=True)
+        return embeddings
+
+    def at(self, places: Indices, parts: Sequence[_Part], layer: int) -> Tensor:
+        """One layer's states at `places` in the pack, from whichever of `parts` ran them."""
+        ran = np.concatenate([part.places for part in parts])
+        order = np.empty(self.offsets[-1], dtype=np.int64)
+        order[ran] = np.arange(len(ran))
+        return torch.cat([part.layers[layer] for part in parts])[order[places]]

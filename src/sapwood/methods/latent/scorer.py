@@ -1,0 +1,41 @@
+"""Scores rows with slots, in the shape that a `Pass` expects."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from sapwood.engine.latents import Layers, Ran, Row, run_latent, within_budget
+from sapwood.engine.runner import Runner
+from sapwood.engine.scorer import Ask, Scorer, Scores
+from sapwood.errors import SapwoodError
+from sapwood.trees.shares import deal_trees
+from sapwood.trees.tree import Tree
+
+
+@dataclass(frozen=True)
+class LatentScores(Scores):
+    ran: Ran = field(kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentScorer(Scorer):
+    """The scorer of one step."""
+
+    rows: Sequence[Row]  # one for each of the step's trees
+    layers: Layers
+
+    def __call__(self, trees: Sequence[Tree], ask: Ask = Ask()) -> Iterator[Scores]:  # noqa: B008
+        share = deal_trees(trees, self.processes.shares)[self.processes.share]
+        # The number of passes depends on the rows, so processes cannot gather weights in step with each other.
+        with self.runner.team.gathered():
+            for pack in within_budget(self.rows, share, self.budget):
+                rows = [self.rows[index] for index in pack]
+                ran = run_latent(self.runner, rows, self.layers)
+                yield LatentScores(**vars(self.read(ran.states, [row.branch for row in rows], pack, ask)), ran=ran)
+
+
+def check_packed(runner: Runner) -> None:
+    if not (runner.packed and runner.separate_head):
+        raise SapwoodError(
+            "Stages 2 and 3 of latent_sft need Sapwood's own attention, and this run is on the plain path. "
+            "Remove train.packing and model.attention, or name another model."
+        )

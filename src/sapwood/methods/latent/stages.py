@@ -1,0 +1,109 @@
+"""The step of `latent_sft`: a weighted cross-entropy, and from stage 2 on, alignment with a teacher."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from sapwood.data.records import Example
+from sapwood.engine.latents import Ran, Row
+from sapwood.engine.scorer import Scores
+from sapwood.methods.base import Context, Pass, Term, Work
+from sapwood.methods.latent.lineage import check_start
+from sapwood.methods.latent.scorer import LatentScorer, LatentScores, check_packed
+from sapwood.methods.latent.teacher import Alignment, Teacher
+from sapwood.methods.supervised import Supervised
+from sapwood.runtime.latent_record import LatentRecord
+from sapwood.runtime.seeds import derive
+from sapwood.trees.tree import Branch
+from sapwood.trees.visibility import Rules, dropped_patches, sight
+
+
+class LatentSFT(Supervised):
+    def __init__(self, context: Context) -> None:
+        config = context.config
+        assert config.latent is not None
+        self.settings = settings = config.latent
+        self._seed, self._steps, self._alignment = config.train.seed, context.steps, Alignment(settings)
+        check_start(config.model, settings.stage)
+        self.teacher = Teacher(context, settings) if settings.has_teacher else None
+        self.reference_key = self.teacher.key if self.teacher else None
+        super().__init__(context)
+        runner, slots = self.policy.scorer.runner, settings.slots if settings.stage > 1 else None
+        if slots:
+            check_packed(runner)
+        LatentRecord(settings.stage, slots, settings.rules).write(runner.model.generation_config)
+
+    def work(self, examples: Sequence[Example], step: int) -> Work:
+        settings = self.settings
+        draw = np.random.default_rng(derive(self._seed, "edge mask", step)).random()
+        share = settings.edge_mask_share((step - 1) / self._steps, draw)
+        work = self._work(examples, step, share)
+        is_masked = settings.edge_mask_ratio or settings.edge_mask_schedule
+        return replace(work, metrics={"edge_mask": Term(share, 1)}) if is_masked else work
+
+    def held_out(self, examples: Sequence[Example], step: int) -> Work:
+        """With no edge mask, so that the figures of different steps compare."""
+        return self._work(examples, step, 0.0)
+
+    def _work(self, examples: Sequence[Example], step: int, share: float) -> Work:
+        (plain,) = super().work(examples, step).passes
+        scorer, trees = plain.scorer, plain.trees
+
+        def text_loss(scores: Scores) -> Term:
+            term = plain.terms(scores)["loss"]
+            return replace(term, divisor=max(1.0, term.divisor))
+
+        if self.settings.stage == 1:
+            return Work([Pass(scorer, trees, lambda scores: {"text_loss": text_loss(scores)})])
+        targets = self.teacher(examples) if self.teacher else {}
+        rows = [self._row(tree.branches[0], share, step, index) for index, tree in enumerate(trees)]
+        scorer = LatentScorer(**vars(scorer), rows=rows, layers=self._alignment.layers if targets else "last")
+        return Work([Pass(scorer, trees, lambda scores: self._terms(scores, text_loss(scores), targets))])
+
+    def _row(self, branch: Branch, share: float, step: int, index: int) -> Row:
+        roles, settings = np.asarray(branch.roles), self.settings
+        dropped = dropped_patches(roles, share, derive(self._seed, "edge mask", step, index))
+        # Stage 3 produces its latents under no mask. The edge mask begins after the last of them anyway.
+        first_sight = sight(roles, Rules()) if settings.stage == 3 and settings.hide_slots else None
+        return Row(branch, sight(roles, settings.rules, dropped), self._alignment.in_student(branch), first_sight)
+
+    def _terms(self, scores: Scores, text: Term, targets: Mapping[int, Tensor]) -> dict[str, Term]:
+        assert isinstance(scores, LatentScores)
+        settings, ran, terms = self.settings, scores.ran, {}
+        through_latents = _loss(text)
+        if targets:
+            pairs = [
+                (own, targets[row])
+                for row, own in zip(scores.rows.tolist(), ran.watched, strict=True)
+                if row in targets
+            ]
+            distance = sum((_distance(*pair) for pair in pairs), torch.zeros((), device=scores.mask.device))
+            latent_only = settings.latent_only_weight if settings.stage == 2 else 0.0
+            alignment = Term(distance, len(targets), settings.alignment_weight)
+            through_latents = through_latents + (latent_only or 1.0) * _loss(alignment)
+            terms["alignment_loss"] = replace(alignment, values=distance.detach()) if latent_only else alignment
+        if ran.fed.requires_grad:
+            text = replace(
+                text, values=torch.as_tensor(text.values).sum() + text.divisor * _proxy(through_latents, ran)
+            )
+        return {"text_loss": text, **terms}
+
+
+def _loss(term: Term) -> Tensor:
+    return torch.as_tensor(term.values).sum() * (term.weight / term.divisor)
+
+
+def _distance(student: Tensor, teacher: Tensor) -> Tensor:
+    """The mean of 1 − cos, taken across the width of [layers, positions, width]."""
+    return (1 - cosine_similarity(student.float(), teacher.to(student.device).float(), dim=-1)).mean()
+
+
+def _proxy(loss: Tensor, ran: Ran) -> Tensor:
+    """Zero, with the gradient of Σ z·stopgrad(∂loss/∂z): `loss` reaches the weights through the latents."""
+    (gradient,) = torch.autograd.grad(loss, ran.fed, retain_graph=True, materialize_grads=True)
+    proxy = (ran.produced.float() * gradient.float()).sum()
+    return proxy - proxy.detach()

@@ -1,0 +1,16 @@
+from functools import cache
+
+import pytest
+
+from tests.latent import kit
+
+
+@pytest.fixture(scope="session")
+def staged(tmp_path_factory):
+    """The folder of a tiny model of a family and a stage. Leave it unchanged."""
+
+    @cache
+    def staged(stage, family="idefics3", **rules):
+        return kit.save_stage(tmp_path_factory.mktemp("staged"), family, stage, **rules)
+
+    return staged

@@ -1,0 +1,161 @@
+"""The invariant for `latent_sft`: each stage's loss and gradient equal those of a naive implementation."""
+
+import numpy as np
+import pytest
+import torch
+
+from sapwood.config.root import Config
+from sapwood.data.setup import prepare_data
+from sapwood.engine.latents import run_latent
+from sapwood.runtime.seeds import derive
+from sapwood.trees.roles import Role
+from sapwood.trees.visibility import dropped_patches
+from tests import plain, steps, tiny_vision
+from tests.latent import kit, naive
+
+TEACHERS_SWITCHES = frozenset({"mask_question_image"})  # of the stage-2 model that teaches stage 3
+CASES = [
+    (1, {}, naive.CAUSAL),
+    (2, {}, naive.DEFAULT),
+    (2, {"latent_only_weight": 0, "align_layers": "last"}, frozenset({"mask_latent", "only_see_question_and_latent"})),
+    (2, {"align_at": "end", "online_teacher": True, "alignment_weight": 30}, naive.DEFAULT | {"mask_question_image"}),
+    (2, {"observations_only": True, "observation_tags": False, "latent_only_weight": 9}, frozenset({"not_mask_image"})),
+    (3, {"edge_mask_schedule": "linear", "edge_mask_start": 0.5}, naive.CAUSAL),
+    (3, {"align_layers": "last", "online_teacher": True, "alignment_weight": 30}, naive.CAUSAL | {"mask_latent"}),
+    (3, {"alignment_weight": 0}, naive.CAUSAL),
+]
+
+
+def build(staged, family, stage, options, switches, train=None):
+    """The method, the examples of one step, and what reads their images."""
+    method = {"name": "latent_sft", "stage": stage, "require_observation": False}
+    if stage == 2:
+        method |= {"slots": kit.SLOTS, **naive.our_settings(switches)}
+        method |= {"teacher": staged(1, family)}
+    if stage == 3:
+        method |= {"slots": kit.SLOTS, "hide_slots": "mask_latent" in switches}
+        if options.get("alignment_weight") != 0:
+            method["teacher"] = staged(2, family, **naive.our_settings(TEACHERS_SWITCHES))
+    layer = {"method": method | options, "model": staged(stage, family), "data": kit.rows(), "train": train or {}}
+    data = prepare_data(Config(**steps.settings(layer)))
+    return steps.build(layer, examples=list(data.train)), list(data.train), data.renderer.imager
+
+
+def where(branch, *roles):
+    return np.flatnonzero(np.isin(branch.roles, roles))
+
+
+@torch.no_grad()
+def naive_targets(teacher, branch, s, imager):
+    if s.stage == 3:
+        latents, states = naive.both_passes(
+            teacher, branch, naive.dense_mask(branch.roles, TEACHERS_SWITCHES), imager=imager
+        )
+        return states[:, where(branch, Role.SLOT)] if s.align_layers == "all" else latents[None]
+    states = naive.forward(teacher, *naive.inputs(teacher, branch, imager), np.tri(len(branch), dtype=bool))
+    in_image = np.isin(branch.roles, (Role.AUXILIARY_PATCH, Role.AUXILIARY_FRAME))
+    ends = np.flatnonzero(in_image & ~np.roll(in_image, -1))
+    states = states[:, ends if s.align_at == "end" else where(branch, Role.OPEN, Role.OBSERVATION)]
+    return states if s.align_layers == "all" else states[-1:]
+
+
+def naive_losses(model, teacher, examples, s, switches, imager):
+    """The text's loss, the alignment loss, and every row's latents."""
+    text, total, distances, all_latents = 0, 0, [], []
+    for index, example in enumerate(examples):
+        branch = example.tree.branches[0]
+        share = s.edge_mask_start if s.edge_mask_schedule else 0
+        dropped = np.flatnonzero(dropped_patches(branch.roles, share, derive(42, "edge mask", 1, index)))
+        visible = naive.dense_mask(branch.roles, switches, dropped)
+        first_visible = np.tri(len(branch), dtype=bool) if s.stage == 3 else visible
+        latents, states = naive.both_passes(model, branch, visible, first_visible, imager)
+        labelled = where(branch, Role.OBSERVATION) if s.observations_only else np.flatnonzero(branch.trained)
+        emphasis = 2.0 if s.stage == 1 else 4.0
+        weights = torch.tensor(np.where(branch.roles[labelled] == Role.OBSERVATION, emphasis, 1))
+        logits, labels = model.lm_head(states[-1, labelled - 1]), torch.tensor(branch.ids[labelled]).long()
+        text = text + (weights * torch.nn.functional.cross_entropy(logits, labels, reduction="none")).sum()
+        total += weights.sum()
+        if len(latents):
+            all_latents.append(latents)
+        if len(latents) and s.has_teacher:
+            roles = (
+                [Role.SLOT] if s.stage == 3 else [Role.END] if s.align_at == "end" else [Role.OPEN, Role.OBSERVATION]
+            )
+            own = states[:, where(branch, *roles)]
+            own = own if s.align_layers == "all" else latents[None] if s.stage == 3 else own[-1:]
+            target = naive_targets(teacher, example.teacher.branches[0], s, imager)
+            distances.append(1 - ((own * target).sum(-1) / own.norm(dim=-1) / target.norm(dim=-1)).mean())
+    return text / total, torch.stack(distances).mean() if distances else torch.zeros(()), all_latents
+
+
+def stock(family, stage):
+    """What `staged` saves, with the vision encoder frozen as it is in a run."""
+    model = tiny_vision.make_model(family, seed=stage, markup=True).requires_grad_(False)
+    for module in (model.get_decoder(), model.lm_head):
+        module.requires_grad_(True)
+    return model
+
+
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+@pytest.mark.parametrize("case", range(len(CASES)))
+def test_losses_and_gradients_equal_a_naive_implementation(staged, family, case):
+    stage, options, switches = CASES[case]
+    is_first = family == tiny_vision.FAMILIES[0]
+    train = {
+        "micro_batch_tokens": [999, 1, 200][(case + is_first) % 3],
+        "activation_checkpointing": case % 2 == is_first,
+    }
+    method, examples, imager = build(staged, family, stage, options, switches, train)
+    metrics, s = steps.run(method.work(examples, 1)), method.settings
+
+    model = stock(family, stage)
+    text, alignment, latents = naive_losses(model, stock(family, stage - 1), examples, s, switches, imager)
+    weighted = s.alignment_weight * alignment
+    if stage == 2 and s.latent_only_weight:
+        gradients = torch.autograd.grad(weighted, latents, retain_graph=True)
+        (text + s.latent_only_weight * sum((z * g).sum() for z, g in zip(latents, gradients, strict=True))).backward()
+    else:
+        (text + weighted).backward()
+    assert metrics["text_loss"] == pytest.approx(text.item(), rel=1e-4)
+    assert metrics.get("alignment_loss", 0) == pytest.approx(alignment.item(), rel=1e-4)
+    assert metrics["loss"] == pytest.approx((text + weighted).item(), rel=1e-4)
+    plain.assert_same_gradients(plain.gradients(method.policy.scorer.runner.model), plain.gradients(model))
+
+
+def test_the_alignment_gradient_reaches_the_weights_only_through_the_latents(staged):
+    def alignments_share(switches, latent_only_weight):
+        """What raising the alignment's weight adds to the gradient of each input embedding."""
+        gradients = []
+        for weight in (1, 50):
+            options = {"alignment_weight": weight, "latent_only_weight": latent_only_weight}
+            method, examples, _ = build(staged, "idefics3", 2, options, switches)
+            steps.run(method.work(examples[:1], 1))
+            gradients.append(method.policy.scorer.runner.model.get_input_embeddings().weight.grad)
+        return (gradients[1] - gradients[0]).abs().amax(1), examples[0].tree.branches[0]
+
+    added, branch = alignments_share(naive.DEFAULT, 1)
+    before = branch.ids[: where(branch, Role.SLOT)[0]]
+    only_after = np.setdiff1d(branch.ids, before)
+    assert added[before[0]] > 1e-3 and len(only_after) > 5 and not added[only_after].any()
+    assert alignments_share(naive.DEFAULT, 0)[0][only_after].max() > 1e-3
+    # Observations that cannot see the latents leave the alignment no path at all.
+    assert not alignments_share(naive.DEFAULT | {"mask_latent"}, 1)[0].any()
+
+
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+def test_decoding_produces_the_latents_that_training_does(staged, family):
+    from sapwood.config.rollout import RolloutSettings
+    from sapwood.engine.sampler import LocalSampler, Request
+
+    method, examples, _ = build(staged, family, 3, {"alignment_weight": 0}, naive.CAUSAL)
+    scorer = method.work(examples, 1).passes[0].scorer
+    rows = [row for row in scorer.rows if row.slots]
+    with torch.no_grad():
+        trained = run_latent(scorer.runner, rows, "last").fed.split([len(row.slots) for row in rows])
+    prompts = [row.branch.prefix(row.slots[0]) for row in rows]
+    sampler = LocalSampler(method.policy.scorer, RolloutSettings(max_new_tokens=kit.SLOTS + 2), (), str)
+    replies = sampler.sample([Request(prompt.ids, [None], prompt.images) for prompt in prompts])
+    for (reply,), latents in zip(replies, trained, strict=True):
+        torch.testing.assert_close(
+            torch.tensor(np.stack(reply.latents[: kit.SLOTS])), latents[: kit.SLOTS], atol=1e-4, rtol=1e-4
+        )
