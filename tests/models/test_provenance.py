@@ -1,5 +1,7 @@
 """An adapter is loaded with what it was trained with, or the difference is named."""
 
+import os
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -8,7 +10,9 @@ from sapwood import SapwoodError
 from sapwood.config.adapter import AdapterSettings
 from sapwood.config.model import ModelSettings
 from sapwood.data.rendering import Renderer
+from sapwood.models import provenance
 from sapwood.models.load import load_language_model
+from sapwood.runtime.origin import resolve
 from tests.models.test_adapters import CPU, logits
 from tests.tiny import CHATML, VOCABULARY, save_model
 
@@ -23,6 +27,20 @@ def test_a_base_that_has_changed_is_refused_on_loading_and_on_resuming(train, tm
         load_language_model(str(run.output), CPU)
     with pytest.raises(SapwoodError, match="the base's weights"):
         train(SFT, layer, {"train": {"steps": 3}})
+
+
+def test_a_base_is_hashed_again_only_once_it_is_touched(tmp_path, monkeypatch):
+    origin, hashed, file_digest = resolve(save_model(tmp_path)), [], provenance.file_digest
+    monkeypatch.setattr(provenance, "file_digest", lambda path: hashed.append(path) or file_digest(path))
+    monkeypatch.setattr(provenance, "SETTLED_SECONDS", 1e9)
+    key = provenance.base_key(origin)
+    monkeypatch.setattr(provenance, "SETTLED_SECONDS", -1)
+    assert provenance.base_key(origin) == provenance.base_key(origin) == key and len(hashed) == 2
+    weights = tmp_path / "model.safetensors"
+    status = weights.stat()
+    save_model(tmp_path, seed=1)
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert provenance.base_key(origin) != key
 
 
 def test_recorded_overrides_survive_further_ones(train):

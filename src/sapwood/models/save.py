@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from sapwood.errors import first_line
 from sapwood.models.adapter import Adapter
-from sapwood.models.vision import imager_of
+from sapwood.models.load import load_base
+from sapwood.models.source import source_of
+from sapwood.models.vision import encoder_of, imager_of
+from sapwood.runtime.device import Placement
 from sapwood.runtime.files import atomic
 from sapwood.runtime.latent_record import LatentRecord
 
@@ -50,11 +54,23 @@ def write_model(
         if adapter:
             adapter.save(folder)
         else:
+            _unround_encoder(model)
             model.save_pretrained(folder)
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
     tokenizer.save_pretrained(folder)
     _copy_processor(model, folder)
+
+
+def _unround_encoder(model: PreTrainedModel) -> None:
+    """A bf16 run ends with float32 text weights. Its frozen encoder, which has no master copy, is read again."""
+    rounded = encoder_of(model)
+    if {weight.dtype for weight in rounded.parameters()} - {model.get_input_embeddings().weight.dtype}:
+        stored = load_base(
+            source_of(model), Placement(torch.device("cpu"), torch.float32, mapped=True), classifier=False
+        )
+        for weight, exact in zip(rounded.parameters(), encoder_of(stored).parameters(), strict=True):
+            weight.data = exact.data.to(weight.device, torch.float32)
 
 
 def _copy_processor(model: PreTrainedModel, folder: Path) -> None:

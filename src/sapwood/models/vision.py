@@ -1,7 +1,7 @@
 """Which models read images, and which of their weights are the vision encoder's."""
 
 from torch import nn
-from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from sapwood.data.images import Imager
@@ -28,7 +28,8 @@ def imager_of(model: PreTrainedModel) -> Imager | None:
 def critic_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """transformers lists no classifier for these families. This is one, put together as it does its own."""
     family = MODEL_MAPPING[type(config)].__base__
-    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    # The rules for reading older checkpoints are looked up by the name of the class that wrote them.
+    name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__
     options = {"__module__": family.__module__, "_keys_to_ignore_on_load_unexpected": ["lm_head"]}
     return type(name, (GenericForSequenceClassification, family), options)
 

@@ -1,0 +1,94 @@
+"""Every method on rows with images, against what a plain forward pass of the stock model gives."""
+
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import sapwood
+from sapwood.config.root import Config
+from sapwood.data.setup import prepare_data
+from sapwood.engine.vision import Vision
+from sapwood.errors import SapwoodError
+from tests import plain, steps
+from tests.plain_vision import SIZES, stock, token_logps
+from tests.tiny_vision import FAMILIES, folder_of, picture
+
+
+def question(number):
+    """Every third has no image, and the first two differ in nothing else."""
+    shown = [] if number % 3 == 2 else [{"type": "image", "image": picture(number, SIZES[number % len(SIZES)])}]
+    return [{"role": "user", "content": [*shown, {"type": "text", "text": "What is it?"}]}]
+
+
+def answer(text):
+    return [{"role": "assistant", "content": text}]
+
+
+ROWS = {
+    "chats": lambda i: {"messages": question(i) + answer("A red cat" + "!" * (i // 2))},
+    "pairs": lambda i: {"prompt": question(i), "chosen": answer("A cat" + "!" * (i // 2)), "rejected": answer("No")},
+    "labelled": lambda i: {"prompt": question(i), "completion": answer("cat" * (i + 1)), "label": i % 2 == 0},
+    "prompts": lambda i: {"prompt": question(i)},
+}
+ONLINE = {"reward": steps.varied, "rollout": {"group_size": 3, "max_new_tokens": 5, "temperature": 0.8}}
+
+
+def settings_for(family, method, shape, *layers):
+    common = {"model": {"name": folder_of(family)}, "method": method, "data": [ROWS[shape](i) for i in range(4)]}
+    return steps.settings(common, ONLINE if shape == "prompts" else {}, *layers)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("method", "shape"), [("sft", "chats"), ("dpo", "pairs")])
+def test_a_steps_gradient_is_that_of_a_plain_forward(family, method, shape):
+    given = settings_for(family, method, shape, {"model": {"train_vision": True}})
+    examples = list(prepare_data(Config(**given)).train)
+    built, twin = steps.build(given, examples=examples), stock(folder_of(family))
+    branches = plain.branches_of(example.tree for example in examples)
+    sums = torch.stack([token_logps(twin, branch).sum() for branch in branches])
+    if method == "sft":
+        loss = -sums.sum() / sum(branch.trained_count for branch in branches)
+    else:
+        ratios = built.settings.beta * (sums - sums.detach())
+        loss = -torch.nn.functional.logsigmoid(ratios[0::2] - ratios[1::2]).mean()
+    loss.backward()
+    assert steps.run(built.work(examples, 2))["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    plain.assert_same_gradients(plain.gradients(built.policy.scorer.runner.model), plain.gradients(twin))
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "shape"),
+    [
+        ("idefics3", "sft", "chats"),
+        ("qwen2_5_vl", "dpo", "pairs"),
+        ("idefics3", "orpo", "pairs"),
+        ("qwen2_5_vl", "kto", "labelled"),
+        ("idefics3", {"name": "grpo", "kl_coefficient": 0.1}, "prompts"),
+        ("qwen2_5_vl", "ppo", "prompts"),
+        ("idefics3", "ppo", "prompts"),
+    ],
+)
+def test_a_run_trains_the_text_model_and_encodes_each_image_once(family, method, shape, tmp_path, monkeypatch):
+    encoded, encode = [], Vision._encode
+    monkeypatch.setattr(Vision, "_encode", lambda self, image: encoded.append(image.key) or encode(self, image))
+    train = {"train": {"batch_size": 4, "steps": 2, "learning_rate": 1e-3}, "output": tmp_path}
+    first, second = sapwood.train(settings_for(family, method, shape, train)).metrics
+    assert len([key for key in encoded if key != "sample"]) == 3
+    if shape == "prompts":
+        assert max(first["sampler_gap"], second["sampler_gap"], abs(first.get("kl", 0))) < 1e-4
+    else:
+        assert second["loss"] < first["loss"]
+    if method == "dpo":
+        assert first["loss"] == pytest.approx(math.log(2))
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (folder_of(family), tmp_path / "model"))
+    assert before.keys() == after.keys()
+    for name in before:
+        is_encoder = any(part in name for part in ("vision_model", "connector", "visual"))
+        assert torch.equal(before[name], after[name]) == is_encoder, name
+
+
+def test_a_reward_model_is_refused_before_any_weights_load(tmp_path):
+    with pytest.raises(SapwoodError, match="transformers has no sequence classifier"):
+        sapwood.train(settings_for("idefics3", "reward", "pairs", {"output": tmp_path}))
