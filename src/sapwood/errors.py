@@ -53,12 +53,16 @@ def install_hint(extra: str) -> str:
     return f"Install it with `pip install {target}`."
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return "MemoryError" in type(error).__name__ or "can't allocate memory" in str(error)
+
+
 @contextmanager
 def memory_errors_explained() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if "MemoryError" not in type(error).__name__ and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise SapwoodError(
             "The device ran out of memory. Lower train.micro_batch_tokens or rollout.cache_tokens, or in training set "

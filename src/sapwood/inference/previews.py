@@ -2,20 +2,19 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
-from sapwood.data.records import Record, RowError
 from sapwood.engine.scorer import Scorer
 from sapwood.errors import first_line
 from sapwood.inference.answering import Answerer
-from sapwood.inference.questions import Asker, Question, _records
+from sapwood.inference.questions import Asker, Question
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def previews(config: Config, data: Prepared, policy: Scorer) -> list[dict[str, A
         questions = list(islice(_questions(data, count), count))
         rollout = RolloutSettings(max_new_tokens=REPLY_TOKENS)
         answerer = Answerer(policy, data.renderer, config.model_copy(update={"rollout": rollout}))
-        with torch.no_grad(), policy.runner.team.gathered():
+        with torch.no_grad():
             answers = list(answerer.answers(questions, "Sample replies", _Silence()))
     except Exception as error:
         logger.warning("The report will lack sample replies: %s. log.samples=0 turns them off.", first_line(error))
@@ -61,11 +60,9 @@ def _count(config: Config, data: Prepared) -> int:
 
 
 def _questions(data: Prepared, count: int) -> Iterator[Question]:
-    """The earliest held-out rows, or else training rows, that give a prompt. Only those are read again."""
+    """The earliest held-out rows, or else training rows, that give a prompt."""
     examples = data.eval or data.train
-    rows = sorted(set(examples.units.tolist()))[: 4 * count]
+    rows = np.unique(examples.units)[: 4 * count].tolist()
     ask = Asker(data.renderer, min(PROMPT_TOKENS, (data.renderer.context_length or 1 << 30) - REPLY_TOKENS))
-    for row, _, reading, record in islice(_records(examples.table, rows), len(rows)):
-        if isinstance(record, Record):
-            with suppress(RowError):
-                yield Question(row, ask(record, reading.style)[0], reading)
+    asked = islice(ask.each(examples.table, rows), len(rows))  # so that the rest of the file is not read
+    return (each for each in asked if isinstance(each, Question))

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sapwood.config.data import Reading
-from sapwood.data.records import Example, Message, Record, RowError, Tokens
+from sapwood.data.marks import IMAGES
+from sapwood.data.records import Example, LeftOut, Message, Record, RowError, Tokens
 from sapwood.data.rendering import Renderer
-from sapwood.data.shapes.convert import LeftOut
 from sapwood.data.shapes.fields import Fields, is_missing
+from sapwood.data.shapes.monet import with_answer, without_markup
 from sapwood.data.shapes.recognise import recognise
 from sapwood.data.store import Summary
 from sapwood.data.table import Table
@@ -32,11 +33,12 @@ class Question:
     row: int  # from 0
     example: Example  # of the prompts kind
     reading: Reading
+    cells: Mapping[str, Any] = field(default_factory=dict)  # the row as it was read
 
     def references(self, column: str | None, renderer: Renderer) -> list[str]:
         """The right answers, of which any one will do."""
         for name in [column] if column else ANSWER_COLUMNS:
-            if found := _cell(self.example.columns, name):
+            if found := _cell(self.cells, name):
                 return found
         reply = "" if column else after_reasoning(self._own_reply(renderer)).strip()
         return [reply] if reply else []
@@ -44,15 +46,15 @@ class Question:
     def _own_reply(self, renderer: Renderer) -> str:
         """The row's final reply, if it is one to imitate: not a rejected, bad or merely scored one."""
         try:
-            shaped = recognise(Fields(self.example.columns, self.reading), self.reading)
+            shaped = recognise(Fields(self.cells, self.reading), self.reading)
         except RowError:  # rows that are read as prompts may hold anything besides
             return ""
         if shaped.kind in ("prompts", "scored") or (shaped.kind == "labelled" and not shaped.record.labels[0]):
             return ""
-        reply = shaped.record.replies[0]
+        reply = (without_markup(shaped.record) if shaped.kind == "latent" else shaped.record).replies[0]
         if isinstance(reply, Tokens):
             return renderer.tokenizer.decode(list(reply.ids), skip_special_tokens=True)
-        return reply_text(reply)
+        return IMAGES.sub("", reply_text(reply))
 
 
 def _cell(row: Mapping[str, Any], column: str) -> list[str]:
@@ -92,9 +94,7 @@ class Asker:
                 f"it has {rendered.tree.depth:,} tokens, and {max(self.room, 0):,} fit beside the reply. "
                 "Lower rollout.max_new_tokens, or raise data.max_length if the model's context allows."
             )
-        prompt = record.prompt
-        said = self.renderer.tokenizer.decode(list(prompt.ids)) if isinstance(prompt, Tokens) else prompt
-        return Example(rendered.tree, prompt=said, tools=record.tools), rendered.warnings
+        return Example(rendered.tree, prompt=self.renderer.prompt_of(record), tools=record.tools), rendered.warnings
 
     def _with_system(self, prompt: str | list[Message] | Tokens, style: str | None) -> str | list[Message] | Tokens:
         """The same rule as for a row's `system` column."""
@@ -111,21 +111,26 @@ class Asker:
 
     def questions(self, table: Table, rows: Collection[int]) -> list[Question]:
         """Those of a table's `rows` that can be asked, in file order. One warning counts the others."""
-        questions, faults = [], []
-        for row, values, reading, record in _records(table, set(rows)):
-            origin = table.result(row).origin
-            try:
-                if not isinstance(record, Record):
-                    raise record if isinstance(record, RowError) else RowError(record.reason)
-                example = replace(self(record, reading.style)[0], origin=origin, columns=values)
-                questions.append(Question(row, example, reading))
-            except RowError as error:
-                faults.append(printable(f"{origin}: {error}"))
+        asked = list(self.each(table, rows))
+        questions = [each for each in asked if isinstance(each, Question)]
+        faults = [each for each in asked if isinstance(each, str)]
         if faults and not questions:
             raise SapwoodError(f"No row gives a prompt to answer. {faults[0]}")
         if faults:
             logger.warning("No reply is generated for %s. The first is %s", count(len(faults), "row"), faults[0])
         return questions
+
+    def each(self, table: Table, rows: Collection[int]) -> Iterator[Question | str]:
+        """For each of `rows`, in file order, its question or why it has none."""
+        for row, values, reading, record in _records(table, set(rows)):
+            origin = table.result(row).origin
+            try:
+                if not isinstance(record, Record):
+                    raise record if isinstance(record, RowError) else RowError(record.reason)
+                example = replace(self(record, reading.style)[0], origin=origin, columns=with_answer(values))
+                yield Question(row, example, reading, values)
+            except RowError as error:
+                yield printable(f"{origin}: {error}")
 
 
 def _records(
@@ -136,4 +141,4 @@ def _records(
         job = replace(part.job, kind="prompts")
         for row, raw in enumerate(part.rows, start):
             if row in rows:
-                yield row, raw.values or {}, job.reading, job.read(raw, Summary())
+                yield row, raw.values or {}, job.reading, job.load(raw, Summary())

@@ -15,9 +15,11 @@ from sapwood.config.methods import (
     PreferenceSettings,
     SimPOSettings,
 )
+from sapwood.config.own import OwnLoss
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Work
+from sapwood.methods.own import PairLoss
 from sapwood.methods.reference import Reference, policy_and_reference
 from sapwood.trees.tree import Tree
 
@@ -80,6 +82,7 @@ class Preference(Method):
     def __init__(self, context: Context) -> None:
         assert isinstance(context.config.method, PreferenceSettings)
         self.settings = settings = context.config.method
+        self.own = PairLoss(settings.loss, settings) if isinstance(settings, OwnLoss) and settings.loss else None
         self.reference: Reference | None = None
         if isinstance(settings, OptionalReferenceSettings) and not settings.reference_free:
             self.policy, self.reference = policy_and_reference(
@@ -123,7 +126,10 @@ class Preference(Method):
                 scores.mask.sum(1),
             )
             sums, means = Pairs.of(logp, reference), Pairs.of(logp / lengths, reference / lengths)
-            loss, used = LOSSES[self.settings.name](sums, means, self.settings)
+            if self.own:
+                loss, used = self.own(logp, reference, lengths), sums
+            else:
+                loss, used = LOSSES[self.settings.name](sums, means, self.settings)
             chosen = self.settings.beta * (used.chosen - used.ref_chosen)
             rejected = self.settings.beta * (used.rejected - used.ref_rejected)
             return {

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from sapwood.config.own import OwnLoss
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Work
+from sapwood.methods.own import TokenLoss
 
 
 class Supervised(Method):
     def __init__(self, context: Context) -> None:
+        settings = context.config.method
+        self.own = TokenLoss(settings.loss, settings) if isinstance(settings, OwnLoss) and settings.loss else None
         self.policy = context.trainee()
 
     def work(self, examples: Sequence[Example], step: int) -> Work:
@@ -25,6 +29,7 @@ class Supervised(Method):
         total, weights = weights.sum().item(), weights.to(self.policy.scorer.device)
 
         def terms(scores: Scores) -> dict[str, Term]:
-            return {"loss": Term(-scores.logp * scores.select(weights), total, weight=1.0)}
+            loss = self.own(scores.mask, scores.logp) if self.own else -scores.logp
+            return {"loss": Term(loss * scores.select(weights), total, weight=1.0)}
 
         return Work([Pass(self.policy.scorer, trees, terms)])

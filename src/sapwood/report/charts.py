@@ -68,7 +68,7 @@ def _extremes(curve: Curve) -> Points:
 
 def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     """Round values from `low` to `high`. pygal's own double their gap, which gives 0.16 and 0.32."""
-    rough = max((high - low) / 5, least_gap)
+    rough = max((high - low) / 6, least_gap)
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     return [gap * index for index in range(math.ceil(low / gap - 1e-9), math.floor(high / gap + 1e-9) + 1)]
@@ -78,10 +78,11 @@ def _draw(metric: str, lines: Sequence[Line]) -> Markup:
     steps, values = zip(*(point for line in lines for point in line.points), strict=True)
     last, low, high = max(*steps, 1), min(values), max(values)
     if metric in ("tokens_per_second", "peak_memory", "mfu", "learning_rate"):
-        low = 0.0
+        low = min(low, 0.0)
     if high - low <= 1e-4 * abs(high) + 1e-30:
-        margin = 0.05 * abs(high) or 1.0
+        margin = 0.05 * abs(high) if abs(high) > 1e-30 else 1.0
         low, high = low - margin, high + margin
+    low, high = low - 0.04 * (high - low) * bool(low), high + 0.04 * (high - low)
     unit = 1024.0 ** math.floor(math.log(max(high, 1), 1024)) if metric == "peak_memory" else 1.0
     ticks = [tick * unit for tick in _ticks(low / unit, high / unit)]
     digits = next((n for n in range(3, 8) if len({figure(metric, tick, n) for tick in ticks}) == len(ticks)), 8)

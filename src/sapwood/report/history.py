@@ -64,8 +64,8 @@ class Curves:
             self.step = step
             if not (is_number(line["loss"]) and is_number(line.get("grad_norm", 0))):
                 self.skipped.append(step)
-            if "tokens_per_second" not in line and line.get("seconds") and line.get("tokens"):
-                line = {**line, "tokens_per_second": line["tokens"] / line["seconds"]}
+            if is_number(line.get("tokens")) and is_number(line.get("seconds")) and line["seconds"]:
+                line = {"tokens_per_second": line["tokens"] / line["seconds"], **line}  # earlier versions lack it
         for name, value in line.items():
             if name != "step" and is_number(value):
                 if name not in self._columns:

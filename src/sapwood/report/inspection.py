@@ -1,8 +1,11 @@
 """What `sapwood inspect` shows: the rows as the model would see them, and what would be trained."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from itertools import groupby, islice
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from rich.console import Console
@@ -11,9 +14,11 @@ from rich.text import Text
 from sapwood.data.prepare import Prepared
 from sapwood.data.records import Example, Kind
 from sapwood.data.store import DROPPED
-from sapwood.data.table import RowResult, Table
+from sapwood.data.table import Indices, RowResult, Table
 from sapwood.data.wording import count, printable
-from sapwood.trees.tree import Branch, common_prefix
+from sapwood.report.spans import picture
+from sapwood.trees.roles import SLOT_TOKEN
+from sapwood.trees.tree import Branch, Image, common_prefix
 
 _SAMPLES = 3
 _BRANCHES = 4
@@ -21,6 +26,30 @@ _SPAN = 600  # characters of one trained or untrained stretch, beyond which its 
 _BINS = 10
 _BAR = 40
 _TRAINED = "bold green"
+_STYLES = {"trained": _TRAINED, "context": "dim", "image": "magenta"}
+_SLOTS = re.compile(f"(?:{SLOT_TOKEN}){{2,}}")
+
+
+Stretch = tuple[str, Literal["trained", "context", "image"]]
+
+
+@dataclass(frozen=True)
+class _Shown:
+    """One branch of a sample row."""
+
+    name: str
+    facts: str
+    stretches: list[Stretch]
+
+
+def summary(prepared: Prepared) -> dict[str, Any]:
+    """What `show` prints, in brief and as plain values, for the report."""
+    table = prepared.train.table
+    rows = [
+        {"origin": _origin(result), "branches": list(map(asdict, _branches(result, prepared)))}
+        for result in islice(_samples(table), 2 * _SAMPLES)
+    ]
+    return {"totals": prepared.totals(), "lengths": _bins(_lengths(table)), "rows": rows}
 
 
 def json_rows(prepared: Prepared) -> Iterator[dict[str, Any]]:
@@ -57,8 +86,10 @@ def _lines(prepared: Prepared, marks: tuple[str, str], block: str) -> Iterator[T
             yield _heading("Sample prompts, each up to where the model's reply begins")
         else:
             yield _heading("Sample rows; trained tokens are ").append("like this".join(marks), _TRAINED)
-        for result in _samples(table):
+        for number, result in enumerate(_samples(table)):
             yield from _sample(result, prepared, marks)
+            if not number:
+                yield from _picture(result, prepared, block)
         yield Text()
         yield _heading("Tokens in each row's longest sequence")
         yield from _histogram(table, block)
@@ -83,19 +114,48 @@ def _samples(table: Table) -> Iterator[RowResult]:
 
 def _sample(result: RowResult, prepared: Prepared, marks: tuple[str, str]) -> Iterator[Text]:
     assert result.example is not None
-    branches = result.example.tree.branches
     yield Text()
-    yield Text(printable(result.origin) + (" (truncated)" if result.status == "truncated" else ""), "bold cyan")
+    yield Text(_origin(result), "bold cyan")
+    for branch in _branches(result, prepared):
+        yield Text(f"{branch.name}: {branch.facts}", "cyan")
+        yield _marked(branch.stretches, marks)
+    if (more := len(result.example.tree.branches) - _BRANCHES) > 0:
+        yield Text(f"and {more:,} more; --json gives them all", "cyan")
+
+
+def _origin(result: RowResult) -> str:
+    return printable(result.origin) + (" (truncated)" if result.status == "truncated" else "")
+
+
+def _branches(result: RowResult, prepared: Prepared) -> Iterator[_Shown]:
+    assert result.example is not None
+    branches, tokenizer = result.example.tree.branches, prepared.renderer.tokenizer
     for index, branch in enumerate(islice(branches, _BRANCHES)):
-        shared = min(common_prefix(branches[0].ids, branch.ids), branch.prompt_length) if index else 0
+        shared = min(common_prefix(branches[0].symbols, branch.symbols), branch.prompt_length) if index else 0
         facts = f"{count(len(branch), 'token')}, {branch.trained_count:,} trained"
         facts += f"; the first {shared:,} are as above" if shared else ""
         if branch.weights is not None:
             facts += f"; weights {', '.join(f'{weight:g}' for weight in np.unique(branch.weights))}"
-        yield Text(f"{_branch_name(prepared.kind, result.example, index)}: {facts}", "cyan")
-        yield _branch_text(branch, shared, prepared.renderer.tokenizer, marks)
-    if len(branches) > _BRANCHES:
-        yield Text(f"and {len(branches) - _BRANCHES:,} more; --json gives them all", "cyan")
+        yield _Shown(_branch_name(prepared.kind, result.example, index), facts, _stretches(branch, shared, tokenizer))
+    for branch in result.example.teacher.branches if result.example.teacher else ():
+        yield _Shown("teacher", count(len(branch), "token"), _stretches(branch, 0, tokenizer))
+
+
+def _marked(stretches: list[Stretch], marks: tuple[str, str]) -> Text:
+    text = Text()
+    for words, kind in stretches:
+        for mark in marks if marks[0] == "⟦" else ():
+            words = words.replace(mark, ascii(mark)[1:-1])  # so that a row's text cannot pass for a mark
+        text.append(words.join(marks) if kind == "trained" else words, _STYLES[kind])
+    return text
+
+
+def _picture(result: RowResult, prepared: Prepared, block: str) -> Iterator[Text]:
+    assert result.example is not None
+    branches, latent = result.example.tree.branches[:_BRANCHES], prepared.renderer.latent
+    names = [_branch_name(prepared.kind, result.example, index) for index in range(len(branches))]
+    yield Text()
+    yield from picture(branches, names, latent.rules if latent else None, block)
 
 
 def _branch_name(kind: Kind, example: Example, index: int) -> str:
@@ -108,23 +168,34 @@ def _branch_name(kind: Kind, example: Example, index: int) -> str:
     return f"path {index + 1}" if len(example.tree.branches) > 1 else "sequence"
 
 
-def _branch_text(branch: Branch, start: int, tokenizer: Any, marks: tuple[str, str]) -> Text:
+def _stretches(branch: Branch, start: int, tokenizer: Any) -> list[Stretch]:
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    text, ids = Text(), branch.ids.tolist()
-    for trained, flags in groupby(branch.trained[start:].tolist()):
+    stretches: list[Stretch] = []
+    ids = branch.ids.tolist()
+    kinds: list[bool | Image] = branch.trained.tolist()
+    for image in branch.images:
+        kinds[image.start : image.stop] = [image] * (image.stop - image.start)
+    for trained, flags in groupby(kinds[start:]):
         end = start + len(list(flags))
+        if isinstance(trained, Image):
+            stretches.append((_image_words(trained), "image"))
+            start = end
+            continue
         # Some tokenizers drop a leading space unless the token before it is decoded too.
         before = ids[max(0, start - 1) : start]
         lead, joined = decode(before), decode(before + ids[start:end])
         words = _shorten(joined.removeprefix(lead) if joined.startswith(lead) else decode(ids[start:end]))
-        for mark in marks if marks[0] == "⟦" else ():
-            words = words.replace(mark, ascii(mark)[1:-1])  # so that a row's text cannot pass for a mark
-        words = printable(words, keep="\n")
-        text.append(words.join(marks) if trained else words, _TRAINED if trained else "dim")
+        words = _SLOTS.sub(lambda run: f"<{run[0].count(SLOT_TOKEN)} slots>", printable(words, keep="\n"))
+        stretches.append((words, "trained" if trained else "context"))
         start = end
-    return text
+    return stretches
+
+
+def _image_words(image: Image) -> str:
+    name = f" {printable(Path(image.source).name)}" if isinstance(image.source, str) else ""
+    return f"<image{name}, {image.size[0]}x{image.size[1]}, {count(image.stop - image.start, 'token')}>"
 
 
 def _shorten(words: str) -> str:
@@ -133,16 +204,25 @@ def _shorten(words: str) -> str:
     return f"{words[: _SPAN // 2]} [... {len(words) - _SPAN:,} characters ...] {words[-_SPAN // 2 :]}"
 
 
-def _histogram(table: Table, block: str) -> Iterator[Text]:
-    lengths = table.index["depth"][table.index["status"] != DROPPED]
+def _lengths(table: Table) -> Indices:
+    return table.index["depth"][table.index["status"] != DROPPED]
+
+
+def _bins(lengths: Indices) -> list[tuple[int, int, int]]:
+    """Each bin's lowest and highest length, and its number of rows."""
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = (longest - shortest) // _BINS + 1
-    counts = np.bincount((lengths - shortest) // width)
-    digits = len(f"{longest:,}")
-    for index, rows in enumerate(counts.tolist()):
-        low = shortest + index * width
-        label = f"{low:>{digits},} - {min(low + width - 1, longest):>{digits},} "
-        yield Text.assemble(label, (block * -(-rows * _BAR // int(counts.max())), "cyan"), f" {rows:,}")
+    counts, lows = np.bincount((lengths - shortest) // width).tolist(), range(shortest, longest + 1, width)
+    return [(low, min(low + width - 1, longest), rows) for low, rows in zip(lows, counts, strict=True)]
+
+
+def _histogram(table: Table, block: str) -> Iterator[Text]:
+    lengths = _lengths(table)
+    bins, digits = _bins(lengths), len(f"{lengths.max():,}")
+    most = max(rows for _, _, rows in bins)
+    for low, high, rows in bins:
+        label = f"{low:>{digits},} - {high:>{digits},} "
+        yield Text.assemble(label, (block * -(-rows * _BAR // most), "cyan"), f" {rows:,}")
     median, high = np.percentile(lengths, [50, 95], method="higher").tolist()
     yield Text(f"Half have at most {median:,} tokens, and 95% at most {high:,}.")
 

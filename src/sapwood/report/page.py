@@ -21,8 +21,11 @@ from sapwood.report.verdict import JUDGED, concerns, verdict
 from sapwood.runtime.files import atomic
 
 MOST_RUNS = 10  # each has a colour in report.css
-LEADING = (*JUDGED, "reward_margin", "logprob_chosen", "logprob_rejected", "reply_length", "kl", "entropy")
-LEADING += ("truncated", "no_signal", "grad_norm", "learning_rate")
+SHOWN = 9  # charts, beyond which they are folded away
+ORDER = (
+    *(*JUDGED, "reward_margin", "logprob_chosen", "logprob_rejected", "reward_chosen", "reward_rejected"),
+    *("reply_length", "kl", "entropy", "truncated", "no_signal", "grad_norm", "", "learning_rate"),
+)
 SPEED = ("tokens_per_second", "peak_memory", "mfu")
 UNCHARTED = ("seconds", "tokens", "replies")
 LONGEST_TEXT = 1500  # characters of a prompt or a reply
@@ -53,22 +56,26 @@ def write(runs: Sequence[History], path: Path) -> None:
     names = [run.name for run in runs]
     names = [name if names.count(name) == 1 else str(run.folder) for name, run in zip(names, runs, strict=True)]
     metrics = list(dict.fromkeys(name.removeprefix(HELD_OUT) for run in runs for name in run.curves))
-    leading = [name for name in LEADING if name in metrics]
-    leading[1:1] = [name for name in metrics if name not in LEADING and name.endswith(("_loss", "_accuracy"))][:3]
+    curves = _cards(runs, sorted((name for name in metrics if name not in (*SPEED, *UNCHARTED)), key=_prominence))
     settings = [dict(_flat(run.settings)) for run in runs]
     keys = dict.fromkeys(key for each in settings for key in each)
     rows = {key: [each.get(key) for each in settings] for key in keys}
     html = _template().render(
         version=__version__,
         runs=[_view(run, name) for run, name in zip(runs, names, strict=True)],
-        curves=_cards(runs, leading),
-        more_curves=_cards(runs, [name for name in metrics if name not in (*leading, *SPEED, *UNCHARTED)]),
+        curves=curves[:SHOWN],
+        more_curves=curves[SHOWN:],
         speed_curves=_cards(runs, [name for name in SPEED if name in metrics]),
         differences={key: row for key, row in rows.items() if len(set(row)) > 1 and key != "output"},
         shared={key: row[0] for key, row in rows.items() if len(set(row)) == 1},
     )
     with atomic(path) as draft:
         draft.write_text(html, encoding="utf-8")
+
+
+def _prominence(metric: str) -> int:
+    """A metric that is not listed, such as a part of a reward or of a loss, comes just before the rate."""
+    return ORDER.index(metric if metric in ORDER else "")
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sapwood.report import data_summary, page
+from sapwood.report import inspection, page
 from sapwood.report.history import History, Notes
 from sapwood.training.events import Listener, Plan
 
@@ -31,7 +31,7 @@ class Recorder(Listener):
             notes.before, notes.warnings = run.notes.before, list(dict.fromkeys(run.notes.warnings + notes.warnings))
         notes.plan = {key: getattr(plan, key) for key in ("parameters", "memory", "device", "processes")}
         self._run = replace(run, notes=notes)
-        notes.data = data_summary.summary(plan.data)
+        notes.data = inspection.summary(plan.data)
         notes.write(plan.folder)
 
     def measured(self, metrics: Mapping[str, Any]) -> None:

@@ -1,0 +1,12 @@
+# A policy gradient with no probability ratio.
+method: opmd
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: sample:sums
+  eval: sample:sums-held-out
+reward: examples/rewards.py:exact
+rollout:
+  max_new_tokens: 16
+train:
+  batch_size: 4
+  steps: 40

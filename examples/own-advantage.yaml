@@ -1,0 +1,12 @@
+# GRPO with an advantage estimator of your own.
+method: {name: grpo, advantage: examples/advantages.py:above_median}
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: sample:sums
+  eval: sample:sums-held-out
+reward: examples/rewards.py:exact
+rollout:
+  max_new_tokens: 16
+train:
+  batch_size: 4
+  steps: 40

@@ -1,0 +1,12 @@
+# Whitens the returns over the whole step, with no critic.
+method: reinforce_pp
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: sample:sums
+  eval: sample:sums-held-out
+reward: examples/rewards.py:exact
+rollout:
+  max_new_tokens: 16
+train:
+  batch_size: 4
+  steps: 40

@@ -1,0 +1,8 @@
+# DPO that weighs each pair by how likely the model finds its replies.
+method: wpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: sample:pairs
+  eval: sample:pairs-held-out
+train:
+  learning_rate: 1.0e-5
