@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from sapwood.config.latent import LatentSettings
 from sapwood.config.model import Location
+from sapwood.config.own import OwnAdvantage, OwnLoss
 from sapwood.config.section import Section
 
 ADAPTER_RATES = {"ia3": 100, "vera": 500}  # over the full model's rate, for the types that learn only vectors
@@ -33,7 +34,7 @@ class MethodSettings(Section):
         return self.learning_rate * ADAPTER_RATES.get(adapter, 10 * min(5.0, max(1.0, 2560 / width)))
 
 
-class SFTSettings(MethodSettings):
+class SFTSettings(OwnLoss, MethodSettings):
     kind = "supervised"
     learning_rate = 2e-5
 
@@ -73,6 +74,10 @@ class OptionalReferenceSettings(ReferenceSettings):
 class DPOSettings(OptionalReferenceSettings):
     label_smoothing: Smoothing = 0.0
     """The share of preferences taken to be the wrong way round."""
+
+
+class PlainDPOSettings(OwnLoss, DPOSettings):
+    pass
 
 
 class NormalisedDPOSettings(DPOSettings):
@@ -180,6 +185,14 @@ class GRPOSettings(ClippedSettings, GroupSettings):
     """The standard deviation that divides a group's advantages. Dr. GRPO takes `none`."""
 
 
+class PlainGRPOSettings(OwnAdvantage, OwnLoss, GRPOSettings):
+    @model_validator(mode="after")
+    def _own_loss_takes_its_own_ratio(self) -> Self:
+        if self.loss:
+            self.refuse_changed("ratio", because="method.loss computes the ratio itself")
+        return self
+
+
 class VLPOSettings(GRPOSettings):
     learning_rate = 7e-6  # which gives the paper's 1e-6 at its hidden size of 3584
 
@@ -227,7 +240,7 @@ class PPOSettings(DiscountedSettings):
 
 METHODS: dict[str, type[MethodSettings]] = {
     "sft": SFTSettings,
-    "dpo": DPOSettings,
+    "dpo": PlainDPOSettings,
     "dpo_norm": NormalisedDPOSettings,
     "simpo": SimPOSettings,
     "wpo": DPOSettings,
@@ -235,7 +248,7 @@ METHODS: dict[str, type[MethodSettings]] = {
     "orpo": ORPOSettings,
     "kto": KTOSettings,
     "reward": RewardModelSettings,
-    "grpo": GRPOSettings,
+    "grpo": PlainGRPOSettings,
     "rloo": RLOOSettings,
     "ppo": PPOSettings,
     "reinforce_pp": DiscountedSettings,

@@ -40,7 +40,7 @@ def chart(metric: str, runs: Sequence[tuple[Curve, Curve]]) -> Markup:
         if held_out:
             classes = "held-out " + (f"run-{index}" if len(runs) > 1 else "run-1")
             lines.append(Line(_means(held_out, False), classes, len(held_out) <= 25))
-    return _draw(metric, lines)
+    return _draw(metric, lines, max(curve.steps[-1] for pair in runs for curve in pair if curve))
 
 
 def _buckets(curve: Curve) -> NDArray[np.int64]:
@@ -74,9 +74,9 @@ def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     return [gap * index for index in range(math.ceil(low / gap - 1e-9), math.floor(high / gap + 1e-9) + 1)]
 
 
-def _draw(metric: str, lines: Sequence[Line]) -> Markup:
-    steps, values = zip(*(point for line in lines for point in line.points), strict=True)
-    last, low, high = max(*steps, 1), min(values), max(values)
+def _draw(metric: str, lines: Sequence[Line], last: float) -> Markup:
+    values = [value for line in lines for _, value in line.points]
+    last, low, high = max(float(last), 1), min(values), max(values)
     if metric in ("tokens_per_second", "peak_memory", "mfu", "learning_rate"):
         low = min(low, 0.0)
     if high - low <= 1e-4 * abs(high) + 1e-30:

@@ -49,7 +49,7 @@ def summary(prepared: Prepared) -> dict[str, Any]:
         {"origin": _origin(result), "branches": list(map(asdict, _branches(result, prepared)))}
         for result in islice(_samples(table), 2 * _SAMPLES)
     ]
-    return {"totals": prepared.totals(), "lengths": _bins(_lengths(table)), "rows": rows}
+    return {"kind": prepared.kind, "totals": prepared.totals(), "lengths": _bins(_lengths(table)), "rows": rows}
 
 
 def json_rows(prepared: Prepared) -> Iterator[dict[str, Any]]:

@@ -21,7 +21,7 @@ from sapwood.report.verdict import JUDGED, concerns, verdict
 from sapwood.runtime.files import atomic
 
 MOST_RUNS = 10  # each has a colour in report.css
-SHOWN = 9  # charts, beyond which they are folded away
+CHARTS, DIFFERENCES = 9, 12  # beyond which they are folded away
 ORDER = (
     *(*JUDGED, "reward_margin", "logprob_chosen", "logprob_rejected", "reward_chosen", "reward_rejected"),
     *("reply_length", "kl", "entropy", "truncated", "no_signal", "grad_norm", "", "learning_rate"),
@@ -60,13 +60,17 @@ def write(runs: Sequence[History], path: Path) -> None:
     settings = [dict(_flat(run.settings)) for run in runs]
     keys = dict.fromkeys(key for each in settings for key in each)
     rows = {key: [each.get(key) for each in settings] for key in keys}
+    differences = [(key, row) for key, row in rows.items() if len(set(row)) > 1 and key != "output"]
+    # Two methods differ in every key that only one of them has, so those come last.
+    differences.sort(key=lambda each: None in each[1] and each[0].startswith(("method.", "rollout.")))
     html = _template().render(
         version=__version__,
         runs=[_view(run, name) for run, name in zip(runs, names, strict=True)],
-        curves=curves[:SHOWN],
-        more_curves=curves[SHOWN:],
+        curves=curves[:CHARTS],
+        more_curves=curves[CHARTS:],
         speed_curves=_cards(runs, [name for name in SPEED if name in metrics]),
-        differences={key: row for key, row in rows.items() if len(set(row)) > 1 and key != "output"},
+        differences=differences[:DIFFERENCES],
+        more_differences=differences[DIFFERENCES:],
         shared={key: row[0] for key, row in rows.items() if len(set(row)) == 1},
     )
     with atomic(path) as draft:

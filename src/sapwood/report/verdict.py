@@ -72,6 +72,8 @@ def verdict(curves: Curves) -> Verdict:
 
 def _changes(curves: Curves, prefix: str) -> list[Change]:
     names = [name.removeprefix(prefix) for name in curves if name.startswith(prefix)]
+    if len(parts := [name for name in names if name.startswith("reward/")]) == 1:
+        names.remove(*parts)  # it would repeat the reward
     order = [*(name for name in JUDGED if name in names), *(name for name in names if name not in JUDGED)]
     return [Change(name, curve.start, curve.end) for name in order if len(curve := curves[prefix + name]) > 1]
 
@@ -106,7 +108,7 @@ def _overfitting(curves: Curves) -> Iterator[Concern]:
             "Overfitting",
             f"Held-out {metric} was best at step {step:,} ({figure(metric, top)}) and has since gone to "
             f"{figure(metric, held_out.end)}, while training {metric} kept improving. "
-            "Train for fewer steps, lower train.learning_rate, or add data.",
+            f"Train for fewer steps, add data, or keep the best step with train.keep_best={HELD_OUT}{metric}.",
         )
 
 

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from sapwood.config.methods import GroupSettings, PolicyGradientSettings, PPOSettings
+from sapwood.config.own import OwnAdvantage, OwnLoss
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Ask, Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Trainee, Work
+from sapwood.methods.own import Advantages, TokenLoss
 from sapwood.methods.policy import logged
 from sapwood.methods.policy.anchor import Anchor
 from sapwood.methods.policy.collector import Collector
 from sapwood.methods.policy.critic import Critic
-from sapwood.methods.policy.estimators import ESTIMATORS
+from sapwood.methods.policy.estimators import ESTIMATORS, Estimator
 from sapwood.methods.policy.rollouts import OldPolicy, Rollouts, Scored
 from sapwood.methods.policy.surrogates import surrogate
 from sapwood.methods.policy.watch import Watch, warn_of_settings
@@ -35,6 +37,12 @@ class PolicyGradient(Method):
         assert isinstance(config.method, PolicyGradientSettings)
         self.settings = settings = config.method
         self.estimator = ESTIMATORS[settings.name]
+        self.own_loss: TokenLoss | None = None
+        if isinstance(settings, OwnAdvantage) and settings.advantage:
+            own = Advantages(settings.advantage, settings)
+            self.estimator = Estimator(lambda rollouts, *_: own(rollouts.scores, rollouts.groups, rollouts.mask))
+        if isinstance(settings, OwnLoss) and settings.loss:
+            self.own_loss = TokenLoss(settings.loss, settings, ("old_logp", "advantages"), ("clip_low", "clip_high"))
         self.ask = Ask(config.rollout.temperature)
         online = config.kind == "prompts"
         self.longest_reply = config.rollout.max_new_tokens if online else context.data.max_length
@@ -107,6 +115,7 @@ class PolicyGradient(Method):
                 advantages = self.estimator.advantages(rollouts, values, self.settings).float()
         # A reply with no advantage has no gradient, unless the loss has another term. It stays in the divisors.
         others = self.settings.entropy_bonus or self.settings.balancing_weight or (anchor and anchor.in_loss)
+        others = others or self.own_loss
         rows = list(range(len(replies))) if others else advantages.any(1).nonzero()[:, 0].tolist()
         passes = [self._policy_pass(rollouts, advantages, rows)] if rows else []
         if self.critic:
@@ -125,7 +134,11 @@ class PolicyGradient(Method):
 
         def terms(scores: Scores) -> dict[str, Term]:
             old, share = old_policy.logp(scores), scores.select(shares)
-            loss, clipped = surrogate(scores.logp, old, scores.select(advantages), scores.mask, settings)
+            gains = scores.select(advantages)
+            if self.own_loss:
+                loss, clipped = self.own_loss(scores.mask, scores.logp, old_logp=old, advantages=gains), None
+            else:
+                loss, clipped = surrogate(scores.logp, old, gains, scores.mask, settings)
             terms = {"policy_loss": Term(loss * share, divisor, 1.0), "approx_kl": Term(old - scores.logp, running)}
             if clipped is not None:
                 terms["clip_fraction"] = Term(clipped, tokens)
