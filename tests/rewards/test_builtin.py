@@ -103,8 +103,8 @@ def test_reference_column():
 
 
 def test_math_verify_names_its_extra(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(SapwoodError, match=r'pip install "\.\[math\]"'):
+    monkeypatch.setattr("sapwood.errors.find_spec", lambda name: None)
+    with pytest.raises(SapwoodError, match=r"pip install .*math"):
         load("math_verify")
 
 

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import BeforeValidator, ConfigDict, model_validator
 
 from sapwood.config.data import DataSettings, Reading, Sources
 from sapwood.config.load import merge, split_arguments
+from sapwood.config.model import Location
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.errors import SapwoodError
@@ -21,7 +22,9 @@ HOW_A_MODEL_RUNS = frozenset({"precision", "device", "quantization", "attention"
 Keys = Mapping[str, frozenset[str] | None]
 """Sections, each with some of its keys, or with None for all of them."""
 
-_RENDERING = frozenset({"template", "template_options", "allow_control_tokens", "style", "max_length"})
+_RENDERING = frozenset(
+    {"template", "template_options", "allow_control_tokens", "style", "max_length", "image_tokens", "allow_image_urls"}
+)
 _ROWS = _RENDERING | {*Reading.model_fields, "train", "limit", "skip_malformed", "workers", "cache"}
 _RUNNING = frozenset({"seed", "micro_batch_tokens", "packing"})
 _COMMON: Keys = {
@@ -29,7 +32,7 @@ _COMMON: Keys = {
     "adapter": frozenset({"load", "active", "merge"}),
     "rollout": RolloutSettings.GREEDY_KEYS | RolloutSettings.SAMPLING_KEYS,
 }
-_GENERATE: Keys = {**_COMMON, "prompt": None, "system": None, "data": _ROWS, "train": _RUNNING}
+_GENERATE: Keys = {**_COMMON, **dict.fromkeys(("prompt", "image", "system")), "data": _ROWS, "train": _RUNNING}
 _EVAL: Keys = {
     **_COMMON,
     **dict.fromkeys(("reward", "eval")),
@@ -57,12 +60,18 @@ class InferenceConfig(Config):
         return self
 
 
+def _several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 class GenerateConfig(InferenceConfig):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     data: OptionalRows = OptionalRows()
     prompt: str | None = None
     """The text to answer, taken as typed. With no prompt and no `data`, standard input is read."""
+    image: Annotated[tuple[Location, ...], BeforeValidator(_several)] = ()
+    """An image file, or a list of them, for the prompt or a chat's first turn. `<image>` may mark each one's place."""
     system: str | None = None
     """A system message, taken as typed, for each prompt that has none of its own."""
 
@@ -70,6 +79,8 @@ class GenerateConfig(InferenceConfig):
     def _one_input(self) -> Self:
         if self.prompt is not None and self.data.train:
             raise ValueError("prompt and data both say what to answer. Keep one of them")
+        if self.image and self.data.train:
+            raise ValueError("image goes with one prompt. Give each row of data its images in a column, or remove data")
         if self.prompt == "":
             raise ValueError("prompt is empty. Give it text, or remove it to read standard input")
         if any(source.times or source.rows for source in self.data.train):
@@ -109,6 +120,8 @@ def eval_config(arguments: Sequence[str]) -> EvalConfig:
             file, overrides, {**_EVAL, "rollout": RolloutSettings.GREEDY_KEYS if generates else frozenset()}
         )
         settings = reduce(merge, overrides, file)
+    if _name(settings, "method") == "latent_sft":  # a model makes its own latents, so no stage's layout applies
+        settings["method"] = "sft"
     data = settings.get("data")
     if isinstance(data, dict) and "train" not in data and data.get("eval"):
         settings["data"] = {**data, "train": data["eval"], "eval": None}

@@ -1,21 +1,19 @@
 """The work done for each row: recognise it, convert it, render it and encode it for the store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from sapwood.config.data import Reading
 from sapwood.data.images.finding import Finder
-from sapwood.data.images.imager import SUPPORTED
-from sapwood.data.marks import IMAGES, without_unused_images
+from sapwood.data.marks import without_unused_images
 from sapwood.data.reading.rows import RawRow, place
-from sapwood.data.records import Example, Kind, LeftOut, Record, RowError, Tokens
+from sapwood.data.records import Example, Kind, LeftOut, Record, RowError
 from sapwood.data.rendering import Rendered, Renderer
-from sapwood.data.rendering.images import as_parts
 from sapwood.data.shapes.convert import NOTES, WORDS, convert
 from sapwood.data.shapes.doubts import doubts
 from sapwood.data.shapes.fields import Fields
-from sapwood.data.shapes.images import MARKER
+from sapwood.data.shapes.monet import with_answer
 from sapwood.data.shapes.recognise import UNANSWERED, Shaped, recognise
 from sapwood.data.store import Chunk, Encoded, Summary, encode, encode_dropped
 from sapwood.data.wording import printable
@@ -43,7 +41,7 @@ class Job:
 
     def __call__(self, rows: Sequence[RawRow]) -> Chunk:
         summary = Summary()
-        read = [self._with_images_found(row, self.read(row, summary), summary) for row in rows]
+        read = [self.load(row, summary) for row in rows]
         records = [record for record in read if isinstance(record, Record)]
         limit = self.max_length - self.reserve
         rendered = iter(self.renderer.render(records, self.kind, max_length=limit, truncation=self.truncation))
@@ -76,25 +74,18 @@ class Job:
         self._describe(row, fields, shaped, summary)
         return without_unused_images(record) if isinstance(record, Record) else record
 
-    def _with_images_found(
-        self, row: RawRow, record: Record | LeftOut | RowError, summary: Summary
-    ) -> Record | LeftOut | RowError:
+    def load(self, row: RawRow, summary: Summary) -> Record | LeftOut | RowError:
+        """As `read`, with the record's images found and checked."""
+        record = self.read(row, summary)
         if not isinstance(record, Record) or not record.images:
             return record
-        if self.renderer.imager is None:
-            raise SapwoodError(
-                f"{printable(place(self.names[row.file], row.number, row.line))}: it has an image, and the model takes "
-                f"none. Use a model of the {SUPPORTED} family, or leave the images out with data.columns.images=null "
-                "or data.transform."
-            )
+        where = printable(place(self.names[row.file], row.number, row.line))
+        self.renderer.check_takes_images(where, "leave the images out with data.columns.images=null or data.transform")
         summary.image_folders = list(self.finder.folders)
         try:
-            found = {
-                mark: self.finder.find(image, row.file, summary.image_files) for mark, image in record.images.items()
-            }
+            return self.finder.find_all(record, row.file, summary.image_files)
         except RowError as error:
             return error
-        return replace(record, images=found)
 
     def _check_like_the_rest(self, shaped: Shaped) -> None:
         """A row that has lost a field, such as its label, must not pass as a row of another shape."""
@@ -130,10 +121,8 @@ class Job:
             return encode_dropped(row, self._with_reserve(rendered.reason or ""))
         example = Example(rendered.tree, labels=record.labels, teacher=rendered.teacher)
         if self.kind == "prompts":
-            prompt = record.prompt
-            said = self.renderer.tokenizer.decode(list(prompt.ids)) if isinstance(prompt, Tokens) else prompt
-            said = _with_image_parts(said) if record.images else said
-            example = Example(rendered.tree, prompt=said, tools=record.tools, columns=row.values or {})
+            prompt, columns = self.renderer.prompt_of(record), with_answer(row.values or {})
+            example = Example(rendered.tree, prompt=prompt, tools=record.tools, columns=columns)
         return encode(row, example, rendered.status, rendered.reason)
 
     def _with_reserve(self, reason: str) -> str:
@@ -148,10 +137,3 @@ class Job:
         where = place(self.names[row.file], row.number, row.line)
         message = f"{where}: {error} To drop such rows, set data.skip_malformed=true."
         raise SapwoodError(printable(message)) from None
-
-
-def _with_image_parts(prompt: str | list[Any]) -> str | list[Any]:
-    """Every message of a prompt with images has content parts, as TRL gives them to rewards."""
-    if isinstance(prompt, str):
-        return IMAGES.sub(MARKER, prompt)
-    return [{**message, "content": as_parts(message["content"])} for message in prompt]

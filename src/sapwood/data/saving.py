@@ -2,16 +2,23 @@
 
 import json
 import tempfile
+from base64 import b64encode
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sapwood.data import marks
 from sapwood.data.reading.rows import column_key
 from sapwood.data.records import Content, Kind, Record, Tokens
+from sapwood.data.rendering.images import as_parts
 from sapwood.data.shapes.fields import SPELLINGS
+from sapwood.data.shapes.images import MARKER
+from sapwood.data.shapes.monet import PLACEHOLDER
 from sapwood.data.store import Summary
 from sapwood.data.table import Examples
 from sapwood.errors import SapwoodError
 from sapwood.runtime.files import atomic
+from sapwood.trees.roles import CLOSE_TOKEN, OPEN_TOKEN
 
 _CHAT_COLUMNS = {spelling for role in ("system", "history", "tools") for spelling in SPELLINGS[role]}
 
@@ -38,7 +45,7 @@ def _write(path: Path, kind: Kind, examples: Examples) -> None:
     with tempfile.TemporaryFile() as lines, path.open("wb") as file:
         for start, part in zip(table.starts, table.parts, strict=False):
             for number, row in enumerate(part.rows, start):
-                if number in offsets and isinstance(record := part.job.read(row, Summary()), Record):
+                if number in offsets and isinstance(record := part.job.load(row, Summary()), Record):
                     offsets[number] = lines.tell()
                     text = json.dumps(_as_row(record, kind, row.values or {}), ensure_ascii=False, default=str)
                     lines.write(text.encode(errors="backslashreplace") + b"\n")
@@ -48,16 +55,41 @@ def _write(path: Path, kind: Kind, examples: Examples) -> None:
 
 
 def _as_row(record: Record, kind: Kind, columns: dict[str, Any]) -> dict[str, Any]:
-    extras = {"tools": record.tools, "chat_template_kwargs": dict(record.template_options)}
+    extras: dict[str, Any] = {"tools": record.tools, "chat_template_kwargs": dict(record.template_options)}
+    record, extras["images"] = _unmarked(record, kind)
     row = _contents(record, kind) | {name: value for name, value in extras.items() if value}
     if kind != "prompts":
         return row
     # Rewards read the other columns. Those that would change how the prompt is read are already in it.
     absorbed = {
         "prompt",
+        *(SPELLINGS["images"] if record.images else ()),
         *(_CHAT_COLUMNS | set(SPELLINGS["messages"]) if isinstance(record.prompt, str) else ()),
     }
     return row | {name: value for name, value in columns.items() if column_key(name) not in {*absorbed, *row}}
+
+
+def _unmarked(record: Record, kind: Kind) -> tuple[Record, list[str]]:
+    """Images become parts of their messages. Those of plain text become markers, and are returned for a column."""
+    if not record.images:
+        return record, []
+    written = {
+        mark: image.source if isinstance(image.source, str) else f"data:;base64,{b64encode(image.source).decode()}"
+        for mark, image in record.images.items()
+    }
+    if not isinstance(record.prompt, list):
+        return marks.map_texts(record, lambda _, text: marks.IMAGES.sub(MARKER, text)), list(written.values())
+
+    def with_parts(message: Any) -> Any:
+        text = message["content"].replace(marks.OPEN, OPEN_TOKEN).replace(marks.CLOSE, CLOSE_TOKEN)
+        if kind == "latent" and message["role"] == "assistant":
+            text = marks.IMAGES.sub(lambda mark: PLACEHOLDER + mark[0], text)
+        images = (written[mark] for mark in marks.IMAGES.findall(text))
+        parts = [part | {"image": next(images)} if part["type"] == "image" else part for part in as_parts(text)]
+        return {**message, "content": parts if marks.IMAGES.search(text) else text}
+
+    prompt, *replies = ([*map(with_parts, chat)] for chat in (record.prompt, *record.replies) if isinstance(chat, list))
+    return replace(record, prompt=prompt, replies=tuple(replies)), []
 
 
 def _contents(record: Record, kind: Kind) -> dict[str, Any]:

@@ -21,6 +21,9 @@ def total_lines(kind: Kind, train: Examples, held_out: Examples, max_length: int
     yield f"Rows: {_row_counts(table)}"
     if len(table.units):
         yield _token_line(table, kind, max_length)
+    if images := int(table.index["images"].sum()):
+        rows, tokens = np.count_nonzero(table.index["images"]), table.index["image_tokens"].sum()
+        yield f"Images: {images:,} in {count(int(rows), 'row')}, which take {tokens:,} of those tokens"
     if len(table.units) < np.count_nonzero(table.index["status"] != DROPPED):
         yield f"Rows with the same prompt are merged, which leaves {count(len(table.units), 'example')}."
     if len(table.parts) > 1 or len(train) + len(held_out) * (held_out.table is table) != len(table.units):

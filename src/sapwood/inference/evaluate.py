@@ -30,6 +30,8 @@ from sapwood.runtime.heap import reusing_memory
 
 logger = logging.getLogger(__name__)
 
+_NOT_MERITS = ("unscored", "reply_length", "truncated", "latent_rate")
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -49,6 +51,7 @@ class _Subject:
     questions: list[Question] = field(default_factory=list)
     figures: dict[int, Figures] = field(default_factory=dict)
     answers: dict[int, Answer] = field(default_factory=dict)
+    ablated: dict[str, list[Answer]] = field(default_factory=dict)  # with other latents than the model's own
 
     @property
     def examples(self) -> Examples:
@@ -82,9 +85,7 @@ def evaluate(config: EvalConfig, listener: Progress) -> Evaluation:
             gc.collect()  # each model leaves memory before the next comes in
         if judge:
             for subject in subjects.values():
-                judged = judge(subject.questions, list(subject.answers.values()))
-                for question, (figures, _) in zip(subject.questions, judged, strict=True):
-                    subject.figures[question.row] |= figures
+                _judge(judge, subject)
     baseline = subjects.get("baseline")
     if baseline and model.data.kind == "pairs" and not is_classifier(config.model):
         for row, figures in model.figures.items():
@@ -175,8 +176,26 @@ def _run(config: EvalConfig, subject: _Subject, rows: list[int], role: str, list
                 figures = likelihoods(scorer, examples, data.kind)
             subject.figures.update(zip(batch, figures, strict=True))
     if subject.questions:
-        answers = Answerer(scorer, data.renderer, config).answers(subject.questions, f"Replies of the {role}", listener)
+        answerer = Answerer(scorer, data.renderer, config)
+        answers = list(answerer.answers(subject.questions, f"Replies of the {role}", listener))
         subject.answers = dict(zip([question.row for question in subject.questions], answers, strict=True))
+        if answerer.thinks:
+            subject.ablated = answerer.ablated(subject.questions, answers, listener)
+    elif not classifier and scorer.runner.controls.thinking(config.rollout):
+        logger.warning(
+            "The %s thinks in latents only when it replies. To measure that, set a reward or eval.metrics.", role
+        )
+
+
+def _judge(judge: Judge, subject: _Subject) -> None:
+    for question, (figures, _) in zip(
+        subject.questions, judge(subject.questions, [*subject.answers.values()]), strict=True
+    ):
+        subject.figures[question.row] |= figures
+    for way, answers in subject.ablated.items():
+        for question, (figures, _) in zip(subject.questions, judge(subject.questions, answers), strict=True):
+            kept = {name: value for name, value in figures.items() if name not in _NOT_MERITS}
+            subject.figures[question.row] |= {f"{way}/{name}": value for name, value in kept.items()}
 
 
 def _lines(model: _Subject, baseline: _Subject | None) -> Iterator[dict[str, Any]]:

@@ -1,16 +1,22 @@
 """`sapwood generate`: answers one prompt, a file of prompts, or the turns of a chat."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from sapwood.config.data import DataSettings, Source
+from sapwood.config.data import DataSettings, Reading, Source
 from sapwood.config.inference import GenerateConfig
+from sapwood.data.images.finding import Finder
+from sapwood.data.marks import without_unused_images
 from sapwood.data.prepare import prepare
 from sapwood.data.reading.sources import Rows
-from sapwood.data.records import Example, Message, Record, RowError
+from sapwood.data.records import Example, Message, Picture, Record, RowError
 from sapwood.data.rendering import Renderer
+from sapwood.data.shapes.fields import Fields
+from sapwood.data.shapes.images import with_images
 from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
 from sapwood.inference.answering import Answer, Answerer
@@ -76,7 +82,10 @@ class Conversation:
     def __init__(self, config: GenerateConfig, *, chat: bool) -> None:
         """With `chat`, even a base model gets a template, unless the style is plain."""
         self._config, self._renderer = config, load_renderer(config.model, config.data)
-        self._style = config.data.style or ("chat" if chat else None)
+        self._style = config.data.style or ("chat" if chat or config.image else None)
+        if config.image:
+            self._renderer.check_takes_images("The prompt", "remove image")
+        self._images: Mapping[str, Picture] = {}
         length = min(config.data.max_length or UNLIMITED, self._renderer.context_length or UNLIMITED)
         self._ask = Asker(self._renderer, length - config.rollout.max_new_tokens, config.system)
         self._history: list[Message] = []
@@ -91,6 +100,8 @@ class Conversation:
 
     def say(self, text: str, write: Callable[[str], None]) -> dict[str, Any]:
         """Streams the reply to `write`, and gives its line. A turn that fails or is interrupted leaves no trace."""
+        if self._config.image and not self._turns:
+            text = self._with_images(text)
         history, example = self._fit(text)
         answer = self.load().stream(example, self._turns, write)
         if isinstance(example.prompt, list):
@@ -100,13 +111,24 @@ class Conversation:
         self._turns += 1
         return line_of(self._turns - 1, answer)
 
+    def _with_images(self, text: str) -> str:
+        """The text with a mark for each image. They stay in the history for as long as their turn does."""
+        paths = [str(Path(name).expanduser()) if name.startswith("~") else name for name in self._config.image]
+        finder = Finder((str(Path.cwd()),), self._config.data.allow_image_urls)
+        try:
+            record = finder.find_all(with_images(Fields({"image": paths}, Reading()), Record(text)), 0, {})
+        except RowError as error:
+            raise SapwoodError(f"The prompt cannot be answered: {error}") from None
+        self._images = record.images
+        return str(record.prompt)
+
     def _fit(self, text: str) -> tuple[list[Message], Example]:
         """The prompt, after as much of the history as there is room for."""
         plain, history = _is_plain(self._renderer, self._style), self._history
         while True:
             record = Record(text if plain else [*history, {"role": "user", "content": text}])
             try:
-                example, warnings = self._ask(record, self._style)
+                example, warnings = self._ask(without_unused_images(replace(record, images=self._images)), self._style)
                 break
             except RowError as error:
                 if not (history and isinstance(error, TooLong)):

@@ -9,6 +9,7 @@ from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
 from sapwood.data.table import Table
 from sapwood.data.wording import count, listed, printable
+from sapwood.engine.replies import SHOWN_BLOCK
 from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
 from sapwood.inference.answering import Answer
@@ -23,6 +24,7 @@ from sapwood.rewards.batch import Text
 from sapwood.rewards.combined import Rewards
 from sapwood.rewards.model import UNLIMITED, RewardModelFunction
 from sapwood.runtime.device import place
+from sapwood.trees.roles import START_TOKEN
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class Judge:
 
     def __init__(self, config: Config, data: Prepared, questions: Sequence[Question], *, with_rewards: bool) -> None:
         self._config = config
+        self._has_markup = START_TOKEN in data.renderer.tokenizer.get_added_vocab()
         self._references = _references(config, data, questions) if config.eval.metrics else {}
         self._rewards = None
         if with_rewards and config.reward:
@@ -45,7 +48,8 @@ class Judge:
             self._rewards.check({column for question in questions for column in question.example.columns})
 
     def overlap(self, question: Question, text: str) -> dict[str, float]:
-        return overlap(after_reasoning(text), self._references.get(question.row, ()), self._config.eval.metrics)
+        words = after_reasoning(text).replace(SHOWN_BLOCK, " ") if self._has_markup else after_reasoning(text)
+        return overlap(words, self._references.get(question.row, ()), self._config.eval.metrics)
 
     def __call__(
         self,
@@ -73,10 +77,8 @@ class Judge:
                     extras = {name: each[index] for name, each in result.extras.items()}
                     line = {"reward": total, "rewards": parts} | ({"extras": extras} if extras else {})
                 scores = self.overlap(question, text)
-                yield (
-                    once({**values, **scores, "reply_length": len(reply.ids), "truncated": reply.truncated}),
-                    line | scores,
-                )
+                facts = {"reply_length": len(reply.ids), "truncated": reply.truncated}
+                yield once({**values, **scores, **facts, "latent_rate": given[index].thought}), line | scores
 
     def _reward_model(self, name: str) -> Callable[..., list[float | None]]:
         """Loads when it is first called, by when `sapwood eval` has let go of the models that it judges."""

@@ -6,7 +6,11 @@ from sapwood.data.rendering import Renderer
 
 
 def load_renderer(model: ModelSettings, data: DataSettings, *, whole_chats: bool = False) -> Renderer:
-    options, controls = data.template_options, data.allow_control_tokens
     return Renderer.load(
-        model, template=data.template, options=options, allow_control_tokens=controls, whole_chats=whole_chats
+        model,
+        template=data.template,
+        options=data.template_options,
+        allow_control_tokens=data.allow_control_tokens,
+        whole_chats=whole_chats,
+        budget=data.image_tokens,
     )

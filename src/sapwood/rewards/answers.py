@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
+from sapwood.data.boxed import last_boxed
 from sapwood.rewards.batch import Text
 
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -40,17 +41,6 @@ def reply_text(completion: Text) -> str:
 def after_reasoning(text: str) -> str:
     """What follows a think block. A reply that never closes its block has given no answer."""
     return text.rpartition("</think>")[2].partition("<think>")[0]
-
-
-def last_boxed(text: str) -> str | None:
-    r"""The content of the last `\boxed{...}`, or None if there is none or it is never closed."""
-    _, opening, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for index, character in enumerate(rest if opening else ""):
-        depth += (character == "{") - (character == "}")
-        if not depth:
-            return rest[:index]
-    return None
 
 
 def final_number(text: str) -> Fraction | None:

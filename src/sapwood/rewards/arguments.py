@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from sapwood.rewards import images
 from sapwood.rewards.batch import RewardBatch
 
 ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -88,7 +89,12 @@ class Signature:
             values = getattr(batch, name)
         else:
             values = [row.get(name) for row in batch.columns]
-        return [deepcopy(value) for value in values]  # one by one: a group's replies share their row
+        values = [deepcopy(value) for value in values]  # one by one: a group's replies share their row
+        if batch.images and name == "prompts":
+            return list(map(images.in_prompt, values, batch.images))
+        if batch.images and name in images.COLUMNS:
+            return [images.in_column(cell, shown, name) for cell, shown in zip(values, batch.images, strict=True)]
+        return values
 
 
 def plain(value: Any) -> Any:

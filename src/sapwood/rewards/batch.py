@@ -1,10 +1,11 @@
 """What rewards are given, and what comes of them. Every list has one entry per reply."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sapwood.data.records import Message
+from sapwood.trees.tree import Image
 
 Text = str | list[Message]
 """A message list for a chat, and a string otherwise."""
@@ -21,6 +22,7 @@ class RewardBatch:
     step: int  # optimiser steps finished so far, so 0 during the first
     total_steps: int
     epoch: float  # passes over the data so far
+    images: Sequence[Sequence[Image]] = ()  # each prompt's; empty if no prompt has any
 
     def __post_init__(self) -> None:
         for name in ("prompts", "completion_ids", "truncated", "tools", "columns"):

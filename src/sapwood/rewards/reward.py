@@ -54,6 +54,8 @@ class Reward:
 
     def call(self, batch: RewardBatch, columns: Collection[str], log: Log) -> Any:
         """What the function returns, which for an async one is yet to be awaited."""
+        if isinstance(self.function, AgainstReference):  # so that no image is opened for it
+            columns = [name for name in columns if name in self.function.columns]
         arguments = self.signature.arguments(batch, columns, log)
 
         def run() -> Any:

@@ -2,8 +2,10 @@
 
 import binascii
 import http.client
+import os
 import re
 import stat
+import time
 import urllib.request
 from base64 import b64decode
 from dataclasses import dataclass, replace
@@ -11,7 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
 from sapwood.data.images.pixels import BadImage, decode
-from sapwood.data.records import Picture, RowError
+from sapwood.data.records import Picture, Record, RowError
 from sapwood.errors import first_line
 from sapwood.runtime.files import digest
 
@@ -20,8 +22,10 @@ _TOO_LARGE = f"is over the limit of {MAX_BYTES:,} bytes. Scale it down."
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _TIMEOUT_SECONDS = 30
 
-Seen = dict[str, str]
-"""The files that rows have named, each with a key of its content, which is empty if it could not be read."""
+_SETTLED_NANOSECONDS = 2 * 10**9  # the coarsest clock that a file system keeps
+
+Seen = dict[str, tuple[str, str]]
+"""The files that rows have named, each with a stamp and a key of its content. Either may be empty."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +33,21 @@ class Finder:
     folders: tuple[str, ...]  # from which relative paths resolve, for each of a source's files
     allow_urls: bool = False
 
-    def find(self, picture: Picture, file: int, seen: Seen) -> Picture:
+    def find_all(self, record: Record, file: int, seen: Seen) -> Record:
+        return replace(record, images={mark: self._find(image, file, seen) for mark, image in record.images.items()})
+
+    def _find(self, picture: Picture, file: int, seen: Seen) -> Picture:
         """The picture as an absolute path or as bytes, with its key and its size."""
         source = picture.source
         try:
             if isinstance(source, str):
                 source = self._locate(source, file)
             if isinstance(source, str):
-                seen[source] = ""
+                seen[source] = _stamp(source), ""
             content = read(source)
             key = digest(content)
             if isinstance(source, str):
-                seen[source] = key
+                seen[source] = seen[source][0], key
             return replace(picture, source=source, key=key, size=decode(content).size)
         except BadImage as error:
             raise RowError(f"{name(replace(picture, source=source))} {error}") from None
@@ -75,7 +82,19 @@ def read(source: str | bytes) -> bytes:
 
 
 def are_unchanged(seen: Seen) -> bool:
-    return all(_key(path) == key for path, key in seen.items())
+    """A file is read again only if its stamp cannot vouch for it."""
+    return all((stamp and stamp == _stamp(path)) or key == _key(path) for path, (stamp, key) in seen.items())
+
+
+def _stamp(path: str) -> str:
+    """Changes with any write, even one that restores the file's date. Empty if the next write might not change it."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return ""
+    if os.name != "posix" or time.time_ns() - status.st_ctime_ns < _SETTLED_NANOSECONDS:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _key(path: str) -> str:

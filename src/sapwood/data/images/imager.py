@@ -34,7 +34,7 @@ _FAMILIES: dict[str, tuple[type[Patches] | type[Tiles], str]] = {
     "qwen2_vl": (Patches, "Qwen2VLImageProcessorPil"),
     "qwen2_5_vl": (Patches, "Qwen2VLImageProcessorPil"),
 }
-SUPPORTED = "SmolVLM, Idefics3, Qwen2-VL or Qwen2.5-VL"
+SUPPORTED = "SmolVLM, Idefics3, Qwen2-VL and Qwen2.5-VL"
 _IMAGE_FILE, _PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 _FILES = (_IMAGE_FILE, _PROCESSOR_FILE, "video_preprocessor_config.json")
 

@@ -26,7 +26,7 @@ def read_arrow(file: IO[bytes], streamed: bool) -> Iterator[Found]:
 def read_dataset(dataset: Any) -> Iterator[Found]:
     if dataset.format["type"] != "custom":  # which is the user's own `set_transform`
         dataset = dataset.with_format(None)  # a copy
-        _leave_images_encoded(dataset.features)
+        _leave_images_encoded(dataset.info.features)
     padded = _padded_columns(dataset.data.schema)
     for batch in dataset.iter(_BATCH):
         for values in zip(*batch.values(), strict=True):

@@ -45,7 +45,8 @@ class Rows:
             self.name, self._held = path, locate.load_hub_dataset(path, settings, held_out, key)
         else:
             self.name, self.files = path, locate.find_files(path, settings.split, held_out, key)
-        self.names = [str(file) for file in self.files] or [self.name]
+        is_sample = self.name.startswith("sample:") and len(self.files) == 1
+        self.names = [str(file) for file in self.files] if self.files and not is_sample else [self.name]
 
     @property
     def image_folders(self) -> tuple[str, ...]:

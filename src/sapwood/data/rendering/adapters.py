@@ -74,7 +74,9 @@ def images_as_text(placeholder: str) -> Adapter:
     body = f"""
 {{%- if message.content and message.content is not string %}}
     {{%- set text %}}
-        {{%- for part in message.content %}}{{{{ part.text if part.type == 'text' else '{placeholder}' }}}}{{% endfor %}}
+        {{%- for part in message.content %}}
+            {{{{- part.text if part.type == 'text' else '{placeholder}' }}}}
+        {{%- endfor %}}
     {{%- endset %}}
     {{%- set message = dict(message, content=text) %}}
 {{%- endif %}}"""

@@ -4,7 +4,7 @@ The row is tokenised once, with one token for each image. So every layout of it 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from sapwood.data.rendering.limits import Rendered, Truncation, dropped
 from sapwood.errors import SapwoodError
 from sapwood.trees.roles import CLOSE_TOKEN, END_TOKEN, MARKUP, OPEN_TOKEN, SLOT_TOKEN, START_TOKEN, Role
 from sapwood.trees.tree import Branch, Image, Tree
+from sapwood.trees.visibility import Rules
 
 Roles = NDArray[np.uint8]
 
@@ -46,6 +47,7 @@ class LatentLayout:
     budget: ImageBudget
     teacher_budget: ImageBudget | None
     ids: Mapping[str, int]  # of the markup
+    rules: Rules = field(repr=False)  # for `inspect` to draw; they have no bearing on the tokens
 
     @classmethod
     def of(cls, settings: LatentSettings, budget: ImageBudget, added: Mapping[str, int]) -> "LatentLayout":
@@ -60,6 +62,7 @@ class LatentLayout:
             settings.require_observation,
             *settings.image_budgets(budget),
             {token: added[token] for token in MARKUP},
+            settings.rules,
         )
 
     def spelled(self, text: str) -> tuple[str, list[Span]]:

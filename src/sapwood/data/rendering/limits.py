@@ -1,7 +1,7 @@
 """Fits a row's branches to the length limit, and drops a row that would teach nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from sapwood.data.records import Kind
 from sapwood.trees.tree import Branch, Tree
 
 Truncation = Literal["truncate", "drop"]
-Usage = Literal["template", "fallbacks"]
+Usage = Literal["template", "fallbacks", "images"]
 """What a row was rendered with, and so what a model trained on it must be served with."""
 
 
@@ -69,16 +69,11 @@ def _trim(branch: Branch, limit: int | None) -> Branch | None:
     positions = np.flatnonzero(branch.trained[:limit])
     if not len(positions):
         return None
-    end = positions[-1] + 1
-    weights = None if branch.weights is None else branch.weights[: len(positions)]
-    images = tuple(image for image in branch.images if image.stop <= end)
-    return replace(branch, ids=branch.ids[:end], trained=branch.trained[:end], weights=weights, images=images)
+    return branch.prefix(positions[-1] + 1)
 
 
 def _identical_pair(branches: Sequence[Branch], kind: Kind) -> bool:
     if kind != "pairs":
         return False
     chosen, rejected = branches
-    if [image.key for image in chosen.images] != [image.key for image in rejected.images]:
-        return False
-    return np.array_equal(chosen.ids, rejected.ids) and np.array_equal(chosen.trained, rejected.trained)
+    return np.array_equal(chosen.symbols, rejected.symbols) and np.array_equal(chosen.trained, rejected.trained)

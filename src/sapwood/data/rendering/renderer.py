@@ -14,6 +14,7 @@ from sapwood.config.data import ImageBudget
 from sapwood.config.latent import LatentSettings
 from sapwood.data.images import Imager
 from sapwood.data.images.budgets import OverBudget
+from sapwood.data.images.imager import SUPPORTED
 from sapwood.data.marks import IMAGES
 from sapwood.data.records import Kind, Record, RowError, Tokens
 from sapwood.data.rendering import probes
@@ -24,12 +25,13 @@ from sapwood.data.rendering.controls import Escaper, any_of
 from sapwood.data.rendering.dialect import find_dialect
 from sapwood.data.rendering.encoder import Encoder, Piece, reset
 from sapwood.data.rendering.endings import find_endings
-from sapwood.data.rendering.images import with_image_tokens
+from sapwood.data.rendering.images import as_parts, with_image_tokens
 from sapwood.data.rendering.latents import LatentLayout
 from sapwood.data.rendering.limits import Rendered, Truncation, dropped, fit
 from sapwood.data.rendering.modes import Modes
 from sapwood.data.rendering.template import Template, clock_preamble, defaults_preamble, unread_option
 from sapwood.data.rendering.vocabulary import Vocabulary
+from sapwood.data.shapes.images import MARKER
 from sapwood.data.shapes.monet import opening
 from sapwood.errors import SapwoodError
 from sapwood.runtime import hub
@@ -47,6 +49,7 @@ _CONTEXT_NAMES = (
     "model_max_length",
     "n_ctx",
 )
+_BUDGET = "image_token_budget"  # in tokenizer_config.json, so that a model is later shown images as it was trained
 _BATCH_CHARACTERS = 1 << 20  # enough to keep the tokenizer busy, and little enough to hold in memory
 
 
@@ -84,6 +87,8 @@ class Renderer:
         """The last three arguments are what the model's config declares. `tokenizer` is left unchanged."""
         self.tokenizer = copy.copy(tokenizer)
         self.imager, self._budget = imager, budget or ImageBudget()
+        if self._budget == ImageBudget() and latent is None:  # whose stages have defaults of their own
+            self._budget = _recorded_budget(tokenizer)
         self.context_length = context_length
         self.vocabulary_size = vocabulary_size or len(tokenizer)
         vocabulary = Vocabulary.of(tokenizer, stop_ids)
@@ -163,11 +168,30 @@ class Renderer:
     def tokenizer_to_save(self, used: Collection[str]) -> PreTrainedTokenizerBase:
         """The tokenizer for a model whose rows `used` these. It gains no template and no fallback that they did not."""
         tokenizer = copy.copy(self.tokenizer)
+        if "images" in used:
+            tokenizer.init_kwargs = {**tokenizer.init_kwargs, _BUDGET: self._budget.model_dump(exclude_none=True)}
         if "fallbacks" not in used:
             tokenizer.chat_template = self._bare_template
         if "template" not in used and not self.has_chat_template:
             tokenizer.chat_template = None
         return tokenizer
+
+    def check_takes_images(self, where: str, otherwise: str) -> None:
+        if self.imager is None:
+            raise SapwoodError(
+                f"{where} has an image, and the model takes none. "
+                f"Use one of the families that Sapwood can show images ({SUPPORTED}), or {otherwise}."
+            )
+
+    def prompt_of(self, record: Record) -> str | list[Any]:
+        """The prompt as rewards and logs have it. With images, every message has content parts, as in TRL."""
+        if isinstance(prompt := record.prompt, Tokens):
+            return str(self.tokenizer.decode(list(prompt.ids)))
+        if not record.images:
+            return prompt
+        if isinstance(prompt, str):
+            return IMAGES.sub(MARKER, prompt)
+        return [{**message, "content": as_parts(message["content"])} for message in prompt]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -253,6 +277,8 @@ class Renderer:
         if any(not isinstance(reply, type(record.prompt)) for reply in record.replies):
             raise RowError("its prompt and replies mix text, messages and ids. Write them all in one way.")
         draft, escaper = _Draft(record), Escaper(self._controls)
+        if record.images:
+            draft.remarks.used.add("images")
         if isinstance(record.prompt, list):
             draft.remarks.warnings += self._chat_warnings
             draft.paths = self._chats.paths(record, kind, escaper, too_long, draft.remarks)
@@ -325,6 +351,13 @@ class Renderer:
 def _with_marks(runs: list[Run], paths: list[Path]) -> list[Run]:
     marks = ("".join(mark for piece in path for mark in IMAGES.findall(piece.text)) for path in paths)
     return [replace(run, marks=found) for run, found in zip(runs, marks, strict=False)]
+
+
+def _recorded_budget(tokenizer: PreTrainedTokenizerBase) -> ImageBudget:
+    try:
+        return ImageBudget.model_validate(getattr(tokenizer, "init_kwargs", {}).get(_BUDGET, {}))
+    except ValueError as error:
+        raise SapwoodError(f"{_BUDGET} in the model's tokenizer_config.json cannot be read. Remove it.") from error
 
 
 def _declared(config: PreTrainedConfig, names: Sequence[str]) -> int | None:

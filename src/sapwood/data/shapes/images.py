@@ -80,8 +80,12 @@ def _bare(content: Content) -> Content:
     return content
 
 
+def has_image_column(fields: Fields) -> bool:
+    return fields.peek("images") not in (None, "", [], "[]")
+
+
 def _column(fields: Fields) -> list[Picture]:
-    if "images" not in fields or fields.peek("images") in ("", [], "[]"):
+    if not has_image_column(fields):
         return []
     name, value = fields.name("images"), fields.take("images")
     if isinstance(value, dict) and isinstance(value.get("bytes"), list):  # a list of objects, as an object of lists

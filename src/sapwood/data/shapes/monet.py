@@ -1,16 +1,20 @@
 """Monet's rows (Wang et al., arXiv 2511.21395): chats whose answers hold auxiliary images and observations."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from sapwood.data import marks
+from sapwood.data.boxed import last_boxed
 from sapwood.data.marks import IMAGES, map_texts, texts
 from sapwood.data.observations import strip_tags, with_tags
 from sapwood.data.reading.rows import column_key
-from sapwood.data.records import LeftOut, Record
-from sapwood.data.shapes.fields import Fields
+from sapwood.data.records import LeftOut, Record, RowError
 from sapwood.data.shapes.images import MARKER, at_markers
+from sapwood.data.shapes.messages import as_messages
 from sapwood.data.wording import count
 from sapwood.trees.roles import CLOSE_TOKEN, END_TOKEN, OPEN_TOKEN, START_TOKEN
 
@@ -20,14 +24,24 @@ _STEPS = re.compile(f"(?:{PLACEHOLDER}|{IMAGES.pattern})+")
 _CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
-def chat_column(fields: Fields) -> str | None:
+def chat_column(row: Mapping[str, Any]) -> str | None:
     """Monet keeps a row's chat under `data`, a name too common to stand for a chat whatever it holds."""
-    for name, value in fields.row.items():
+    for name, value in row.items():
         if column_key(name) == "data":
             first = value[0] if isinstance(value, list) and value else None
             if (isinstance(first, dict) and "role" in first) or (isinstance(value, str) and _CHAT.match(value)):
                 return name
     return None
+
+
+def with_answer(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For rewards. A row with latent markup has its answer in its last box, and seldom in a column."""
+    if (name := chat_column(row)) and not row.keys() & {"answer", "solution", "ground_truth"}:
+        with suppress(RowError):
+            chat = as_messages(row[name], name)
+            if has_markup(Record(chat)) and (answer := last_boxed(_TAGS.sub("", chat[-1]["content"]))):
+                return {**row, "answer": answer}
+    return row
 
 
 def has_markup(record: Record) -> bool:

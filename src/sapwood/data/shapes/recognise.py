@@ -10,7 +10,7 @@ from sapwood.data.reading.rows import describe
 from sapwood.data.records import Kind, Message, Record, RowError
 from sapwood.data.shapes import monet
 from sapwood.data.shapes.fields import TEMPLATE, Fields, as_label, as_list, as_number, as_text
-from sapwood.data.shapes.images import with_images
+from sapwood.data.shapes.images import has_image_column, with_images
 from sapwood.data.shapes.messages import after_prompt, as_messages, as_tools, last_answer, split_shared, transcript
 from sapwood.data.shapes.tokens import read_tokens
 
@@ -38,7 +38,7 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> S
         shaped = _with_label(fields, Shaped(tokenised[0], "tokenised rows", with_images(fields, tokenised[1])))
         return replace(shaped, shape="tokenised pairs") if shaped.kind == "pairs" else shaped
     has_shape = "text" in fields or "chosen" in fields or _prompt_role(fields, prompt_only)
-    if column := None if has_shape else monet.chat_column(fields):
+    if column := None if has_shape else monet.chat_column(fields.row):
         fields.assign("messages", column)
     shaped = _read_text_row(fields, settings.style, prompt_only)
     if not prompt_only:
@@ -227,7 +227,7 @@ def _is_message_list(value: Any) -> bool:
 def _is_plain(fields: Fields, role: str, style: str | None) -> bool:
     if style is not None:
         return style == "plain"
-    if any(_is_message_list(fields.peek(part)) for part in ("chosen", "completion")):
+    if any(_is_message_list(fields.peek(part)) for part in ("chosen", "completion")) or has_image_column(fields):
         return False
     # A blank cell counts too, or the rows of one table would differ in style.
     return role == "prompt" and not any(

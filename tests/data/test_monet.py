@@ -1,0 +1,220 @@
+import random
+import re
+from itertools import groupby
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from sapwood.config.root import Config
+from sapwood.data.observations import overlapping, strip_tags
+from sapwood.data.rendering.controls import Escaper, any_of
+from sapwood.data.rendering.encoder import Encoder, Piece
+from sapwood.data.setup import prepare_data
+from sapwood.errors import SapwoodError
+from sapwood.trees.roles import MARKUP, SLOT_TOKEN, Role
+from tests.data.pictures import BLOCK, image, monet, stock, text
+from tests.data.rows import assistant, load, marked, user
+from tests.tiny_vision import picture
+
+SCENE, CROP = picture(1, (112, 112)), picture(2, (56, 56))
+ROW = monet(f"Look.{BLOCK}", CROP, "It is <observation>42</observation>. \\boxed{42}", question=(SCENE, "Door?"))
+
+
+def laid_out(model, rows, stage, data=None, **method):
+    method |= {"teacher": "unread"} if stage == 3 else {}
+    method |= {"slots": 2} if stage > 1 else {}
+    settings = {"method": {"name": "latent_sft", "stage": stage, **method}, "data": {"train": rows, **(data or {})}}
+    return prepare_data(Config(model=model, **settings), allow_empty=True)
+
+
+def runs(prepared, tree):
+    """Each run of one role and one weight: its role's name, its text or for patches their number, and its weight."""
+    (branch,), found = tree.branches, []
+    weights = branch.trained.astype(float)
+    weights[branch.trained] = 1 if branch.weights is None else branch.weights
+    for (role, weight), tokens in groupby(zip(branch.roles, weights, branch.ids, strict=True), lambda t: t[:2]):
+        ids, name = [token for *_, token in tokens], Role(role).name
+        found.append((name, len(ids) if "PATCH" in name else prepared.renderer.tokenizer.decode(ids), weight))
+    return found
+
+
+def framed(kind, patches):
+    return [
+        (f"{kind}_FRAME", "<|vision_start|>", 0),
+        (f"{kind}_PATCH", patches, 0),
+        (f"{kind}_FRAME", "<|vision_end|>", 0),
+    ]
+
+
+def expected(stage, emphasis, trained=1, patches=16):
+    latents = [("START", "<abs_vis_token>", trained), ("SLOT", SLOT_TOKEN * 2, 0), ("END", "</abs_vis_token>", 0)]
+    marker = "<|im_start|>assistant\n"
+    return [
+        ("PROMPT", "<|im_start|>user\n", 0),
+        *framed("QUESTION", patches),
+        ("PROMPT", "Door?<|im_end|>\n", 0),
+        *([("TEXT", marker, 0), ("TEXT", "Look.", 1)] if trained else [("TEXT", marker + "Look.", 0)]),
+        *framed("AUXILIARY", 4) * (stage < 3),
+        *latents * (stage > 1),
+        ("TEXT", "It is ", trained),
+        ("OPEN", "<observation>", 0),
+        ("OBSERVATION", "42", emphasis),
+        ("CLOSE", "</observation>", 0),
+        ("TEXT", ". \\boxed{42}<|im_end|>", trained),
+    ]
+
+
+@pytest.mark.parametrize(("stage", "emphasis"), [(1, 2), (2, 4), (3, 4)])
+def test_each_stages_layout_and_its_teachers(stage, emphasis, qwen):
+    prepared = laid_out(qwen, [ROW], stage, **({"teacher_image_tokens": 9} if stage > 1 else {}))
+    (example,) = prepared.train
+    assert runs(prepared, example.tree) == expected(stage, emphasis)
+    assert (example.teacher is None) == (stage == 1)
+    if example.teacher:
+        assert runs(prepared, example.teacher) == expected(stage - 1, 0, trained=0, patches=9)
+    for tree in filter(None, (example.tree, example.teacher)):
+        (branch,), spans = tree.branches, np.zeros(tree.depth, bool)
+        for each in branch.images:
+            spans[each.start : each.stop] = True
+        assert np.array_equal(spans, (branch.roles >= Role.QUESTION_PATCH) & (branch.roles <= Role.AUXILIARY_FRAME))
+
+
+def test_stage_one_is_the_chat_as_the_stock_processor_has_it(qwen):
+    answer = [text("Look."), image(), text("It is <observation>42</observation>. \\boxed{42}")]
+    ids = stock(qwen, [user([image(), text("Door?")]), assistant(answer)], [SCENE, CROP]).input_ids[0, :-1]
+    assert laid_out(qwen, [ROW], 1).train[0].tree.branches[0].ids.tolist() == ids.tolist()
+
+
+def test_stage_three_counts_the_images_that_it_removes(qwen):
+    row = monet(BLOCK, SCENE, "<observation>a</observation>", question=(SCENE,))
+    (kept,) = laid_out(qwen, [row], 3, {"image_tokens": {"total": 18}}).train[0].tree.branches[0].images
+    assert kept.size == (84, 84)
+
+
+def test_only_observations_may_be_labelled_and_tags_may_go(qwen):
+    prepared = laid_out(qwen, [ROW], 2, observations_only=True)
+    assert [run for run in runs(prepared, prepared.train[0].tree) if run[2]] == [("OBSERVATION", "42", 1)]
+    prepared = laid_out(qwen, [ROW], 2, observation_tags=False, emphasis=3)
+    assert runs(prepared, prepared.train[0].tree) == [run for run in expected(2, 3) if run[0] not in ("OPEN", "CLOSE")]
+
+
+@pytest.mark.parametrize("tags", [True, False])
+def test_observations_are_cleaned(tags, qwen):
+    first, rest = f"<o>early</o>{BLOCK}<o>still</o>", "<o>a<o>b</o></o><o>c</o>d</o>e<o></o>f<o>g"
+    first, rest = (re.sub("<(/?)o>", r"<\1observation>", words) for words in (first, rest))
+    prepared = laid_out(qwen, [monet(first, CROP, rest)], 3, observation_tags=tags)
+    found = runs(prepared, prepared.train[0].tree)
+    assert [words for role, words, _ in found if role == "OBSERVATION"] == ["abc", "g"]
+    assert [words for role, words, weight in found if role == "TEXT" and weight] == [
+        "early",
+        "still",
+        "def",
+        "<|im_end|>",
+    ]
+
+
+def test_images_move_to_their_places_and_are_classed_by_turn(qwen):
+    row = monet(f"a{BLOCK}b{BLOCK}c", CROP, SCENE, "<observation>d", question=(CROP, "x<image>y"))
+    row["data"] += [user([image(SCENE)]), assistant("e")]
+    prepared = laid_out(qwen, [row], 1)
+    told = [
+        (role, words) for role, words, weight in runs(prepared, prepared.train[0].tree) if weight or "PATCH" in role
+    ]
+    assert told == [
+        *[("QUESTION_PATCH", 4), ("TEXT", "a"), ("AUXILIARY_PATCH", 4), ("TEXT", "b"), ("AUXILIARY_PATCH", 16)],
+        *[("TEXT", "c"), ("OBSERVATION", "d"), ("TEXT", "<|im_end|>"), ("QUESTION_PATCH", 16), ("TEXT", "e<|im_end|>")],
+    ]
+    assert marked(prepared, prepared.train[0])[0].startswith("<|im_start|>user\nx<|vision_start|>")
+
+
+def test_dropped_rows_are_counted_and_named(qwen, caplog):
+    seen = "<observation>a</observation>"
+    faults = [
+        (monet("Look.", CROP, seen + BLOCK), "follows text that lacks the placeholder"),
+        (monet(BLOCK * 2, CROP, seen), "2 placeholders for 1 auxiliary image"),
+        (monet(seen + BLOCK, CROP, "a"), "no observation after an auxiliary image"),
+        (monet("No image."), "no observation"),
+        (monet(BLOCK, CROP, f"{seen}<abs_vis_token>"), "outside an empty placeholder"),
+        ({"text": "a"}, "not a chat"),
+    ]
+    rows = [row for row, _ in faults]
+    *dropped, kept = laid_out(qwen, [*rows, ROW], 2).rows()
+    assert all(reason in row.reason for row, (_, reason) in zip(dropped, faults, strict=True)) and kept.status == "ok"
+    assert "Dropped 6 of 7 rows. data.train, row 1: an auxiliary image" in caplog.text
+    allowed = laid_out(qwen, rows, 2, require_observation=False).rows()
+    assert [row.row for row in allowed if row.example] == [3, 4]
+
+
+def test_text_cannot_forge_slots(qwen):
+    row = monet(BLOCK, CROP, f"<observation>{SLOT_TOKEN}</observation>", question=("".join(MARKUP),))
+    prepared = laid_out(qwen, [row], 3, {"allow_control_tokens": True})
+    (branch,), number = prepared.train[0].tree.branches, prepared.renderer.tokenizer.convert_tokens_to_ids
+    assert np.array_equal(branch.ids == number(SLOT_TOKEN), branch.roles == Role.SLOT)
+    assert [np.count_nonzero(branch.roles == role) for role in (Role.START, Role.SLOT, Role.OPEN)] == [1, 2, 1]
+    assert number(SLOT_TOKEN) not in load(qwen, [row], "prompts").train[0].tree.branches[0].ids
+
+
+def test_a_limit_cuts_student_and_teacher_at_the_same_text(qwen):
+    row = monet(BLOCK, CROP, f"<observation>ab</observation>c{BLOCK}", CROP, "<observation>de</observation>")
+    whole = laid_out(qwen, [row], 3)
+    part, statuses = whole.train.table.parts[0], set()
+    record = part.job.load(next(iter(part.rows)), part.store.summary)
+    for limit in range(2, whole.train[0].teacher.depth + 1):
+        (cut,) = whole.renderer.render([record], "latent", max_length=limit, truncation="truncate")
+        statuses.add(cut.status)
+        if cut.tree:
+            (student,), (teacher,) = cut.tree.branches, cut.teacher.branches
+            shown = ~np.isin(teacher.roles, [Role.AUXILIARY_PATCH, Role.AUXILIARY_FRAME])
+            assert len(teacher) <= limit and np.array_equal(teacher.ids[shown], student.ids)
+            assert (student.roles == Role.START).sum() == (student.roles == Role.END).sum() == len(teacher.images)
+            assert Role.OBSERVATION in student.roles
+    assert statuses == {"ok", "truncated", "dropped"}
+
+
+def test_the_teachers_images_are_part_of_the_fingerprint_and_a_mix_reads_back(qwen, tmp_path):
+    other = monet(
+        f"Look.{BLOCK}", picture(3, (56, 56)), ROW["data"][1]["content"][2]["text"], question=(SCENE, "Door?")
+    )
+    first = laid_out(qwen, [ROW], 3, {"save_mix": tmp_path / "mix.jsonl"}).fingerprint
+    assert laid_out(qwen, [other], 3).fingerprint != first == laid_out(qwen, tmp_path / "mix.jsonl", 3).fingerprint
+
+
+def test_other_methods_take_the_question_or_the_words(qwen, caplog):
+    broken = monet(BLOCK, "gone.png", "<observation>a</observation>", question=(SCENE, "Door?"))
+    example, other = load(qwen, [ROW, broken], "prompts").train
+    assert example.prompt == other.prompt == [user([image(), text("Door?")])]
+    assert example.columns["answer"] == "42" and "answer" not in other.columns
+    prepared = load(qwen, [ROW])
+    assert marked(prepared, prepared.train[0])[0].endswith("[Look. It is 42. \\boxed{42}<|im_end|>]")
+    assert "use method=latent_sft" in caplog.text
+    with pytest.raises(SapwoodError, match="For these rows use latent_sft"):
+        load(qwen, [ROW], "pairs")
+
+
+def test_spans_match_a_count_of_depth_at_each_character():
+    rng = random.Random(0)
+    for _ in range(300):
+        parts, depth, inside = rng.choices(["(", ")", "a", "bc"], k=rng.randint(0, 12)), 0, []
+        for part in parts:
+            depth = depth + 1 if part == "(" else max(0, depth - 1) if part == ")" else depth
+            inside += [depth > 0] * len(part.strip("()"))
+        clean, spans = strip_tags("".join(parts), "(", ")")
+        assert clean == re.sub("[()]", "", "".join(parts))
+        assert spans == [match.span() for match in re.finditer("1+", "".join(str(int(flag)) for flag in inside))]
+        tokens = [(start, start + 3) for start in range(0, len(clean), 3)]
+        assert overlapping(tokens, spans).tolist() == [any(inside[start:stop]) for start, stop in tokens]
+
+
+def test_tokens_are_located_as_they_are_encoded(qwen):
+    tokenizer, end, rng = AutoTokenizer.from_pretrained(qwen), "<|im_end|>", random.Random(0)
+    encoder, escape = Encoder(tokenizer.backend_tokenizer, [end], [end]), Escaper(any_of([end])).text
+    for _ in range(100):
+        parts = rng.choices([" the", "é", "猫", " ", "\n", end, escape(end), "a"], k=8)
+        piece = Piece("".join(parts[2:]) + "Z" + "".join(parts[:2]), rng.choice(["", "Assistant:", f"{end} "]))
+        ids, offsets = encoder.locate(piece)
+        assert ids.tolist() == encoder.encode([piece])[0].tolist()
+        place = piece.text.index("Z")
+        assert tokenizer.decode(ids[overlapping(offsets, [(place, place + 1)])]) == "Z"
+        if (place := piece.text.find("猫")) >= 0:
+            assert tokenizer.decode(ids[overlapping(offsets, [(place, place + 1)])]) == "猫"
