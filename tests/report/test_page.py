@@ -145,6 +145,14 @@ def test_replies_come_from_the_two_ends_of_samples(tmp_path):
         assert [[line["reply"] for line in side] for side in sides] == [[f"{e}.{i}" for i in range(3)] for e in ends]
 
 
+def test_rows_that_differ_only_in_their_images_keep_their_own_replies(tmp_path):
+    prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Which digit?"}]}]
+    samples = [{"step": s, "held_out": True, "prompt": prompt, "reply": f"r{s}.{i}"} for s in (0, 20) for i in (1, 2)]
+    run = make_run(tmp_path / "run", ramp(held_out=[{"reward": 0}, {"reward": 1}]), samples)
+    shown = re.findall(r"\[image\] Which digit|r\d+\.\d", Page(page.report([run], None)).text)
+    assert shown == ["[image] Which digit", "r0.1", "r20.1", "[image] Which digit", "r0.2", "r20.2"]
+
+
 def test_mistakes_get_one_message(tmp_path):
     run = make_run(tmp_path / "runs/first", ramp())
     cases = [([tmp_path / "nothing"], None, "not a folder"), ([run.parent], None, f"Did you mean {run}")]

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +107,7 @@ def _view(run: History, name: str) -> dict[str, Any]:
         "concerns": concerns(run.curves),
         "warnings": run.notes.warnings,
         "data": run.notes.data,
-        "replies": list(_exchanges(*run.replies())),
+        "replies": _exchanges(*run.replies()),
         "speed": dict(_speed(run)),
     }
 
@@ -140,16 +139,17 @@ def _speed(run: History) -> Iterator[tuple[str, str]]:
         yield "Hardware", f"{plan['processes']} × {plan['device'].upper()}, {run.setting('model.precision')}"
 
 
-def _exchanges(before: Sequence[Line], after: Sequence[Line]) -> Iterator[dict[str, Any]]:
-    """Each prompt with its replies. Held-out prompts recur, and those of two training steps do not."""
-    by_prompt: dict[str, dict[str, Any]] = {}
-    for pair in zip_longest(before, after):
-        for side, line in zip(("Before", "After"), pair, strict=True):
-            if line:
-                turns = _turns(line.get("prompt"))
-                exchange = by_prompt.setdefault(repr(turns), {"turns": turns, "replies": []})
-                exchange["replies"].append({**line, "side": side, "reply": _shorten(str(line["reply"]))})
-    return iter(by_prompt.values())
+def _exchanges(before: Sequence[Line], after: Sequence[Line]) -> list[dict[str, Any]]:
+    """Each prompt with its replies. Held-out prompts recur in order, and those of two training steps do not."""
+    recur = [line.get("prompt") for line in before] == [line.get("prompt") for line in after]
+    exchanges: dict[Any, dict[str, Any]] = {}
+    for side, lines in (("Before", before), ("After", after)):
+        for index, line in enumerate(lines):
+            # Two rows may differ only in their images, so a prompt's text is no key.
+            key = index if recur else (side, line.get("origin", index))
+            exchange = exchanges.setdefault(key, {"turns": _turns(line.get("prompt")), "replies": []})
+            exchange["replies"].append({**line, "side": side, "reply": _shorten(str(line["reply"]))})
+    return list(exchanges.values())
 
 
 def _turns(prompt: Any) -> list[tuple[str, str]]:

@@ -115,8 +115,8 @@ class PolicyGradient(Method):
                 advantages = self.estimator.advantages(rollouts, values, self.settings).float()
         # A reply with no advantage has no gradient, unless the loss has another term. It stays in the divisors.
         others = self.settings.entropy_bonus or self.settings.balancing_weight or (anchor and anchor.in_loss)
-        others = others or self.own_loss
-        rows = list(range(len(replies))) if others else advantages.any(1).nonzero()[:, 0].tolist()
+        runs_all = others or self.own_loss
+        rows = list(range(len(replies))) if runs_all else advantages.any(1).nonzero()[:, 0].tolist()
         passes = [self._policy_pass(rollouts, advantages, rows)] if rows else []
         if self.critic:
             passes.append(self.critic.training_pass(rollouts, values))
