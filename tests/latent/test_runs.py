@@ -171,5 +171,5 @@ def test_image_budgets_have_each_stages_defaults():
     assert budgets(2, {"first": 1280}) == (budget(800, 800, 1280),) * 2
     assert budgets(3, {}) == (budget(2000, 2000), budget(1000, 500))
     assert budgets(3, 64, teacher_image_tokens={"total": 99}) == (budget(2000, 64), budget(99, 64))
-    with pytest.raises(SapwoodError, match="would ignore data.image_tokens.first"):
+    with pytest.raises(SapwoodError, match=r"would ignore data\.image_tokens\.first"):
         budgets(3, {"first": 1280})

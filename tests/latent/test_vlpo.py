@@ -14,7 +14,7 @@ from sapwood.engine.replies import Reply
 from sapwood.methods.policy.rollouts import Scored
 from sapwood.runtime.functions import load_function
 from sapwood.trees.roles import END_TOKEN, SLOT_TOKEN, START_TOKEN
-from tests import plain, steps, tiny, tiny_vision
+from tests import plain, steps, tiny
 from tests.latent import kit, naive
 from tests.latent.test_stages import stock
 from tests.methods.test_policy import nudge

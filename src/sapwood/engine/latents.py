@@ -12,7 +12,7 @@ The gradient at that leaf, `fed`, is what the caller passes on to `produced`: th
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Literal
 
@@ -66,20 +66,20 @@ def within_budget(rows: Sequence[Row], indices: Sequence[int], budget: int) -> l
 def run_latent(runner: Runner, rows: Sequence[Row], layers: Layers) -> Ran:
     pack, all_layers = _Pack(runner, rows), layers == "all"
     openings = {index: range([*row.slots, len(row.branch)][0]) for index, row in enumerate(rows)}
-    opening = pack.run(openings, pack.embeddings, {}, all_layers=all_layers)
+    thinking = {index: row for index, row in enumerate(rows) if row.slots}
+    opening = pack.run(openings, pack.embeddings, {}, remember=bool(thinking), all_layers=all_layers)
     parts = [opening]
     fed = produced = pack.embeddings.new_zeros(0, pack.embeddings.shape[1])
-    if thinking := {index: row for index, row in enumerate(rows) if row.slots}:
+    if thinking:
         slots = np.concatenate([pack.offsets[index] + row.slots for index, row in thinking.items()])
         fed = pack.think(opening)[slots].requires_grad_(torch.is_grad_enabled())
-        embeddings = pack.embeddings.index_copy(0, torch.from_numpy(slots).to(fed.device), fed)
+        fill = partial(pack.embeddings.index_copy, 0, torch.from_numpy(slots).to(fed.device))
         rests = {index: range(row.slots[0], len(row.branch)) for index, row in thinking.items()}
-        parts.append(pack.run(rests, embeddings, opening.memories, remember=False, all_layers=all_layers))
+        parts.append(pack.run(rests, fill(fed), opening.memories, remember=False, all_layers=all_layers))
         first = parts[-1]
         if torch.is_grad_enabled() and any(row.first_sight for row in rows):
             blocks = {index: range(row.slots[0], row.slots[-1] + 1) for index, row in thinking.items()}
-            known = pack.embeddings.index_copy(0, torch.from_numpy(slots).to(fed.device), fed.detach())
-            first = pack.run(blocks, known, opening.memories, remember=False, first=True)
+            first = pack.run(blocks, fill(fed.detach()), opening.memories, remember=False, first=True)
         produced = pack.at(slots - 1, [opening, first], -1)
     watched = np.concatenate([pack.offsets[index] + row.watched for index, row in enumerate(rows)])
     wanted = {"all": range(len(opening.layers)), "input": [0], "last": [-1]}[layers]

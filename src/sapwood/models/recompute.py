@@ -1,6 +1,11 @@
 """Activation checkpointing."""
 
-from torch.distributed._composable import checkpoint
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -10,11 +15,16 @@ from sapwood.errors import SapwoodError
 def recompute_layers(model: PreTrainedModel) -> None:
     """Makes each layer run again in the backward pass, in place of keeping its activations.
 
-    transformers' own switch acts only in training mode, which would also turn dropout on. torch's works
-    through hooks in either mode, and leaves the parameters' names as they are.
+    transformers' own switch acts only in training mode, which would also turn dropout on. torch's hooks
+    allow only one backward pass, and latent training takes two.
     """
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
         raise SapwoodError(f"{model.name_or_path} marks no layers to recompute. Remove train.activation_checkpointing.")
     for layer in layers:
-        checkpoint(layer)
+        layer.forward = partial(_recomputed, layer.forward)
+
+
+def _recomputed(forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    run = partial(forward, **options)
+    return checkpoint(run, *arguments, use_reentrant=False) if torch.is_grad_enabled() else run(*arguments)
