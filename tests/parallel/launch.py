@@ -11,8 +11,8 @@ import sapwood
 
 # Importing torch and transformers takes far longer than a tiny run, so it is done once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["sapwood.training.run", "sapwood.report.terminal", "tests.parallel.warm"])
-PATIENCE = 120  # seconds; only a hang takes this long
+CONTEXT.set_forkserver_preload(["tests.parallel.warm"])
+PATIENCE = 90  # seconds; only a hang takes this long
 
 
 @dataclass(frozen=True)

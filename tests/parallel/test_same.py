@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import sapwood
 from sapwood.training import layout
 from tests import steps
 from tests.parallel.launch import train_on
 from tests.tiny import save_model
-from tests.training.test_loop import weights as full_weights
 
 SFT, LORA = {"method": "sft"}, {"adapter": {"type": "lora", "r": 2}}
 ONLINE = {"reward": steps.varied, "rollout": {"group_size": 3, "max_new_tokens": 5, "log_groups": 9}}
@@ -28,12 +28,7 @@ LOGGED = {
 
 
 def weights(run):
-    adapter = run.output / "model/adapter_model.safetensors"
-    if adapter.exists():
-        from safetensors.torch import load_file
-
-        return load_file(adapter)
-    return full_weights(run)
+    return load_file(next((run.output / "model").glob("*model.safetensors")))
 
 
 def assert_alike(run, expected, tolerance=1e-4):

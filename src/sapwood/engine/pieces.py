@@ -27,10 +27,10 @@ class Piece:
         self.indices: Indices | slice = slice(None)
         if group is not None:
             size = math.ceil(length / group.size())
-            self._real = torch.arange(length) + torch.arange(length) // size
+            real = np.arange(length) + np.arange(length) // size
             padded = np.full((size + 1) * group.size(), pad)
-            padded[self._real] = np.arange(length)
-            self._padded = torch.from_numpy(padded)
+            padded[real] = np.arange(length)
+            self._real, self._padded = torch.from_numpy(real), torch.from_numpy(padded)
             self.indices = padded.reshape(group.size(), -1)[group.rank()]
 
     def joined(self, own: Tensor) -> Tensor:

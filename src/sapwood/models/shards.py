@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -68,6 +69,9 @@ class Shards:
                 offload_policy=OffloadPolicy() if name is None else offload,
                 ignored_params=kept,
             )
+        # By default a layer prefetches whatever ran before it, which after sampling differs among the processes.
+        for earlier, unit in pairwise([self._root, *self._units]):
+            unit.set_modules_to_backward_prefetch([earlier])
         self._root(lambda: None)  # FSDP takes the first module that it sees run for the root
         self.release()
 
@@ -82,15 +86,18 @@ class Shards:
         if self._is_running or self.is_held:
             return run()
 
-        def run_with_every_gradient() -> Result:
+        results = []  # kept from FSDP, which has nothing to gather for them: the root's weights stay until backward
+
+        def run_with_every_gradient() -> None:
             self._fill_gradients(self._optional)
-            return run()
+            results.append(run())
 
         self._is_running = True
         try:
-            return self._root(run_with_every_gradient)
+            self._root(run_with_every_gradient)
         finally:
             self._is_running = False
+        return results[0]
 
     def _fill_gradients(self, names: set[str] | None) -> None:
         """FSDP reduces only the gradients that exist, so each process must have the same ones."""

@@ -16,6 +16,8 @@ from sapwood.training.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
 
+BASE = "the base's weights"
+
 
 @dataclass(frozen=True)
 class Start:
@@ -79,7 +81,9 @@ class Start:
                 logger.warning("The checkpoint %s has no %s, so that starts anew.", self.folder, name)
                 continue
             # Another version of transformers may know more keys, or fewer.
-            saved = self.state.architectures[name]
+            saved = dict(self.state.architectures[name])
+            if None in (saved.get(BASE), now[BASE]):  # only one has an adapter, which loading the weights will tell
+                saved.pop(BASE, None)
             if changed := ", ".join(key for key, value in saved.items() if now.get(key, value) != value):
                 remedy = "Name the model and adapter that it had" if self.is_fork else "Restore the model's files"
                 raise SapwoodError(
@@ -95,6 +99,6 @@ class Start:
 def architectures(method: Method) -> dict[str, dict[str, Any]]:
     # A checkpoint holds an adapter alone, so the weights under it must stay as they were too.
     return {
-        name: architecture(each.scorer.runner.model) | {"the base's weights": each.adapter and each.adapter.base_key}
+        name: architecture(each.scorer.runner.model) | {BASE: each.adapter and each.adapter.base_key}
         for name, each in method.trainees.items()
     }

@@ -1,0 +1,2 @@
+def varied(completion_ids):
+    return [sum(ids) % 11 / 10 for ids in completion_ids]
