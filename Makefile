@@ -10,7 +10,7 @@ demo: install
 	$(BIN)/sapwood train examples/demo.yaml output=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check src tests benchmarks examples

@@ -82,7 +82,7 @@ def test_mistakes_in_log_are_refused_before_anything_is_written(train, tmp_path,
     monkeypatch.setitem(sys.modules, "wandb", None)
     (tmp_path / "file").touch()
     cases = [({"trackers": "wandb"}, r"pip install .*\[wandb\]"), ({"trackers": "mlflow"}, "tensorboard")]
-    cases += [({"project": "p"}, "does not name wandb"), ({"every": 0}, "log.every")]
+    cases += [({"project": "p"}, "does not name wandb"), ({"every": 0}, "log.every"), ({"file": "a.jsonl"}, "spoil")]
     cases += [({"file": tmp_path}, "Cannot write log.file"), ({"file": tmp_path / "file/a"}, "Cannot write log.file")]
     for log, words in cases:
         with pytest.raises(SapwoodError, match=words):

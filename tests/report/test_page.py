@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,6 +15,7 @@ from sapwood.report.history import Curves, History
 from tests import steps
 from tests.report.folders import Page, make_run, ramp
 
+RELEASED = Path(__file__).parents[1] / "training/released"
 MARKUP = '</pre><script>alert(1)</script><img src=x onerror="alert(2)">{{ 7 * 7 }}[red]\x1b[2J\u202e'
 SHOWN = MARKUP.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
 
@@ -151,6 +153,12 @@ def test_rows_that_differ_only_in_their_images_keep_their_own_replies(tmp_path):
     run = make_run(tmp_path / "run", ramp(held_out=[{"reward": 0}, {"reward": 1}]), samples)
     shown = re.findall(r"\[image\] Which digit|r\d+\.\d", Page(page.report([run], None)).text)
     assert shown == ["[image] Which digit", "r0.1", "r20.1", "[image] Which digit", "r0.2", "r20.2"]
+
+
+@pytest.mark.parametrize("run", sorted(RELEASED.glob("**/status.json")), ids=lambda path: path.parent.name)
+def test_a_run_of_the_first_release_gets_a_report(run, tmp_path):
+    report = Page(page.report([run.parent], tmp_path / "out.html"))
+    assert "Loss" in report.charts() and "Tokens a second" in report.text and "method.name" in report.text
 
 
 def test_mistakes_get_one_message(tmp_path):

@@ -9,6 +9,15 @@ from sapwood.report.terminal import Lines
 from sapwood.training.events import Plan
 
 
+def _check(path: Path) -> None:
+    if path.suffix in (".jsonl", ".json", ".csv", ".yaml", ".html", ".py"):
+        raise SapwoodError(f"log.file gets plain lines, which would spoil {path}. Name a file such as train.log.")
+    nearest = next(each for each in (path, *path.absolute().parents) if os.access(each, os.F_OK))
+    is_right_kind = not nearest.is_dir() if nearest == path else nearest.is_dir()
+    if not (is_right_kind and os.access(nearest, os.W_OK)):
+        raise SapwoodError(f"Cannot write log.file {path}. Name a file in a folder that you can write to.")
+
+
 class LogFile(Lines):
     """Lines wait until the run begins: the file may lie in the run's folder, which must be empty until then."""
 
@@ -19,9 +28,7 @@ class LogFile(Lines):
         self._path: Path | None = None
         self._waiting: list[str] = []
         if self._asked:
-            nearest = next(path for path in (self._asked, *self._asked.absolute().parents) if os.path.exists(path))  # noqa: PTH110
-            if nearest.is_dir() == (nearest == self._asked) or not os.access(nearest, os.W_OK):
-                raise SapwoodError(f"Cannot write log.file {name}. Name a file in a folder that you can write to.")
+            _check(self._asked)
 
     def began(self, plan: Plan) -> None:
         if plan.config.log.file:  # on a resume it may come from the saved settings

@@ -1,6 +1,8 @@
 """Keeps a run's report.html up to date."""
 
 import logging
+import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +12,7 @@ from sapwood.report.history import History, Notes
 from sapwood.training.events import Listener, Plan
 
 MOST_WARNINGS = 30
+SECONDS_BETWEEN_PAGES = 5  # so that a checkpoint at every quick step does not slow a run
 
 
 class Recorder(Listener):
@@ -19,6 +22,7 @@ class Recorder(Listener):
         self._run: History | None = None
         self._notes = Notes()
         self._is_stale = False
+        self._written = -math.inf
 
     def heard(self, record: logging.LogRecord) -> None:
         warnings, text = self._notes.warnings, record.getMessage()
@@ -43,7 +47,8 @@ class Recorder(Listener):
         setattr(self._notes, "after" if step else "before", [{**reply, "step": step} for reply in replies])
 
     def saved(self, step: int) -> None:
-        if self._run and step < self._run.steps:  # after the last step comes `finished`
+        is_due = time.monotonic() - self._written >= SECONDS_BETWEEN_PAGES
+        if is_due and self._run and step < self._run.steps:  # after the last step comes `finished`
             self._write()
 
     def finished(self, folder: str, metrics: Sequence[Mapping[str, Any]]) -> None:
@@ -52,12 +57,12 @@ class Recorder(Listener):
             self._write()
 
     def close(self, error: BaseException | None) -> None:
-        """The curves of a run that failed often say why."""
+        """For a run that was stopped or has failed, whose curves often say why."""
         if self._is_stale and self._run and self._run.curves.step:
             self._write()
 
     def _write(self) -> None:
         assert self._run is not None
-        self._is_stale = False
+        self._is_stale, self._written = False, time.monotonic()
         self._notes.write(self._run.folder)
         page.write([self._run], self._run.folder / "report.html")
