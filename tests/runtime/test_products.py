@@ -26,7 +26,7 @@ def calls(monkeypatch):
 def test_packed_weights_give_the_same_outputs_and_are_gone_afterwards(layers, calls):
     inputs = torch.randn(1, 24, 7).mT
     expected = layers(inputs)
-    with pytest.raises(KeyError), products.packed_weights(layers):
+    with pytest.raises(KeyError), products.packed_weights([layers]):
         torch.testing.assert_close(layers(inputs), expected)
         raise KeyError
     layers[0].weight.zero_()
@@ -37,7 +37,7 @@ def test_packed_weights_give_the_same_outputs_and_are_gone_afterwards(layers, ca
 @torch.no_grad()
 def test_a_model_that_is_large_for_the_machine_is_not_copied(layers, calls, monkeypatch):
     monkeypatch.setattr(products, "_memory", lambda: 1000)
-    with products.packed_weights(layers):
+    with products.packed_weights([layers]):
         layers(torch.randn(2, 24))
     assert not calls
 

@@ -39,6 +39,7 @@ class TrainSettings(Section):
     SPEED_KEYS: ClassVar[frozenset[str]] = frozenset(
         {"micro_batch_tokens", "head_chunk_tokens", "packing", "activation_checkpointing", "cache_only"}
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "keep_best", "best_is"}
+        | {"compile", "activation_memory_budget", "tf32", "profile_step"}
     )
 
     batch_size: PositiveInt = 8
@@ -71,14 +72,25 @@ class TrainSettings(Section):
     max_grad_norm: PositiveFloat | None = 1.0
     """Gradients are scaled down to this norm; null turns clipping off."""
 
-    micro_batch_tokens: PositiveInt = 1024
-    """Tokens in one forward pass. It trades memory for speed, and the accumulation follows from it."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one forward pass: by default 1,024 on a CPU, and on a GPU as many as its memory allows, up to 16,384.
+
+    It trades memory for speed, and the accumulation follows from it.
+    """
     head_chunk_tokens: PositiveInt | None = None
     """Positions whose logits exist at once. By default they fill 128 MiB on a CPU and 512 MiB on a GPU."""
     packing: bool = True
     """False takes the plain path: each branch is a padded row, under the model's own attention."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, for much less memory."""
+    compile: bool = False
+    """Train through torch.compile, and on CUDA through FlexAttention. It starts slowly, and needs a C++ compiler."""
+    activation_memory_budget: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """With `compile`, the share of a layer's activations to keep. The cheapest of the rest are computed again."""
+    tf32: bool = False
+    """On CUDA, multiply float32 matrices with 10 bits of mantissa in place of 23, on tensor cores."""
+    profile_step: PositiveInt | None = None
+    """A step whose profile is written to `trace.json.gz` in the run's folder."""
     cache_only: bool = False
     """Build the caches of rendered rows and reference scores, and exit without training."""
 
@@ -111,6 +123,12 @@ class TrainSettings(Section):
             return validate(value)
         except ValidationError:
             raise ValueError(f"it needs a number of steps above 0, epoch or null, not {value!r}") from None
+
+    @model_validator(mode="after")
+    def _budget_needs_compiling(self) -> Self:
+        if not self.compile:
+            self.refuse_changed("activation_memory_budget", because="train.compile is off")
+        return self
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -50,6 +50,7 @@ class PackAttention:
         self.pack = pack
         self.depths = send(pack.depths, device)
         self.used = False
+        self.wanted: Tensor | None = None  # the only positions whose last states will be read, if that is known
         self._ends = send(pack.ends, device)
         self._deepest = int(pack.depths.max())
         self._is_shallow = device.type == "cpu" and pack.depths.mean() < SHALLOW

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sapwood.engine.compiling import compile_layers
 from sapwood.engine.controls import Controls
+from sapwood.engine.flex import FlexAttention
 from sapwood.engine.image_check import ImageProbe
+from sapwood.engine.last_layer import LastLayer, layers_of
 from sapwood.engine.runner import Runner
 from sapwood.engine.seam import IMPLEMENTATION, Unsupported
 from sapwood.engine.team import SOLO, Team
@@ -67,7 +70,58 @@ def make_runner(model: PreTrainedModel, *, packing: bool = True, team: Team = SO
         logger.warning("Taking the plain, slower path, because this model cannot run on packs: %s.", _reason(error))
         runner.set_attention(original)
         return runner
-    return packed
+    return _with_last_layer(packed, probe, plain.states)
+
+
+@torch.no_grad()
+def _with_last_layer(runner: Runner, probe: list[Branch], expected: Tensor) -> Runner:
+    """`runner`, skipping the last layer's unread positions if the others' states stay as they are."""
+    wanted = [np.arange(len(branch))[index % 2 + 3 :: 2] for index, branch in enumerate(probe)]
+    starts = np.cumsum([0, *map(len, probe[:-1])])
+    last = None
+    try:
+        last = LastLayer(layers_of(runner.module)[-1])
+        narrowed = replace(runner, last_layer=last)
+        states = narrowed(probe, wanted=wanted)
+        places = np.concatenate([start + own for start, own in zip(starts, wanted, strict=True)])
+        _compare(runner, states.values[np.concatenate(states.paths)][places], expected[places], "its outputs")
+    except Exception as error:
+        logger.debug("The last layer runs at every position: %s.", _reason(error))
+        if last:
+            last.remove()
+        return runner
+    return narrowed
+
+
+def compiled(runner: Runner, activation_budget: float) -> Runner:
+    """`runner` with its layers compiled, and on CUDA with FlexAttention, each held to what it gave before."""
+    probe = _probe(runner.model)
+    before = _trace(runner, probe)
+
+    def check(other: Runner) -> Runner:
+        after = _trace(other, probe)
+        _compare(other, after.states, before.states, "its outputs")
+        if after.leak > max(before.leak, SAME_SHAPES[_rounding(runner)]):
+            raise Unsupported("a token sees others than its ancestors")
+        return other
+
+    if runner.last_layer:
+        runner.last_layer.remove()  # the layer would need code of its own
+        runner = replace(runner, last_layer=None)
+    if runner.packed and runner.model.device.type == "cuda":
+        try:
+            runner = check(replace(runner, attention=FlexAttention))
+        except Exception as error:
+            logger.warning("Attention runs through SDPA, because FlexAttention failed its check: %s.", _reason(error))
+    try:
+        if not (layers := layers_of(runner.module)):
+            raise Unsupported("it marks no layers")
+        compile_layers(layers, activation_budget)
+        return check(runner)
+    except Exception as error:
+        raise SapwoodError(
+            f"The model {runner.model.name_or_path} cannot be compiled here: {_reason(error)}. Remove train.compile."
+        ) from error
 
 
 def _with_vision(runner: Runner, text: Branch) -> tuple[Runner, Callable[[Runner], None]]:
@@ -112,7 +166,7 @@ def _reason(error: Exception) -> str:
 
 def _probe(model: PreTrainedModel) -> list[Branch]:
     """A tree of two branches, and after it in the pack a tree of one."""
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    vocabulary = model.config.get_text_config().vocab_size
     ids = np.sort(np.random.default_rng(0).choice(np.arange(vocabulary // 8, vocabulary // 2), 20))
     first, last = ids[:4], ids[13:15]
     return [Branch.reply(first, ids[4:9]), Branch.reply(first, ids[9:13]), Branch.reply(last, ids[15:])]

@@ -14,6 +14,7 @@ from sapwood.engine.attention import PackAttention
 from sapwood.engine.runner import Runner, as_argument
 from sapwood.engine.scorer import Scorer
 from sapwood.engine.seam import Layer
+from sapwood.runtime.meter import FLOPS
 from sapwood.trees.pack import Pack
 from sapwood.trees.packing import group_packed
 from sapwood.trees.tree import Branch, Tree
@@ -166,6 +167,7 @@ class PlainDecoder:
         if self._positions is not None:
             positions = self._positions[..., None, new]
             options["position_ids"] = positions.expand(*positions.shape[:-2], len(self._tokens), -1)
+        FLOPS.total += self._runner.size.flops(self._tokens[:, new].shape[:2].numel())
         with self._runner.own_attention():
             output = self._runner.module(**as_argument(self._tokens[:, new]), use_cache=True, **options)
         # With no cache that can be reordered, each token runs the whole text again.

@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from sapwood.engine.fused_head import Chunk, Reading, read_fused
+from sapwood.engine.size import Size
 from sapwood.runtime.device import send
+from sapwood.runtime.meter import FLOPS
 from sapwood.runtime.products import is_plain_linear
 from sapwood.trees.pack import Indices
 
@@ -38,6 +40,10 @@ class Head:
         scale /= getattr(config, "logits_scaling", None) or 1.0
         softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         return cls(model.get_output_embeddings(), scale, softcap)
+
+    @property
+    def size(self) -> Size:
+        return Size.of(self.projection, None)
 
     @property
     def is_linear(self) -> bool:
@@ -108,6 +114,7 @@ def read_targets(
     firsts = np.searchsorted(positions, bounds).tolist()
     chunks = [Chunk(slice(*a), slice(*b)) for a, b in zip(pairwise(bounds), pairwise(firsts), strict=True)]
     rows, columns, restore = (send(each, states.device) for each in (positions, pairs & 0xFFFFFFFF, restore))
+    FLOPS.total += head.size.flops(len(states))
     if statistics or not head.is_linear:
         results = _read_by_autograd(head, states, rows, columns, chunks, temperature, list(statistics.values()))
         return dict(zip(["logp", *statistics], results.index_select(1, restore), strict=True))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,15 @@ from sapwood.engine.attention import PackAttention
 from sapwood.engine.controls import Controls
 from sapwood.engine.head import Head
 from sapwood.engine.inputs import Inputs, embed, is_text
+from sapwood.engine.last_layer import LastLayer
 from sapwood.engine.pieces import Piece
 from sapwood.engine.seam import IMPLEMENTATION, Attention, Unsupported
+from sapwood.engine.size import Size, attention_flops
 from sapwood.engine.team import Team
 from sapwood.engine.vision import Vision
 from sapwood.errors import SapwoodError
+from sapwood.runtime.device import send
+from sapwood.runtime.meter import FLOPS
 from sapwood.trees.pack import Indices, Pack
 from sapwood.trees.tree import Branch
 
@@ -47,6 +52,8 @@ class Runner:
     vision: Vision | None = None
     why_blind: str = f"it is not a {SUPPORTED}"  # if there is no `vision`
     banned: tuple[int, ...] = ()  # tokens that the head gives no probability
+    attention: type[PackAttention] = PackAttention
+    last_layer: LastLayer | None = None  # where it is known to give the same states on fewer positions
 
     @property
     def module(self) -> nn.Module:
@@ -70,11 +77,19 @@ class Runner:
                 return parameters["original_max_position_embeddings"]
         return None
 
-    def __call__(self, branches: Sequence[Branch], *, routers: bool = False) -> States:
+    @cached_property
+    def size(self) -> Size:
+        return Size.of(self.module, self.model.config.get_text_config())
+
+    def __call__(
+        self, branches: Sequence[Branch], *, routers: bool = False, wanted: Sequence[Indices] | None = None
+    ) -> States:
+        """With `wanted`, each branch's states are right at those depths only."""
         options = {"output_router_logits": True} if routers else {}
-        run = self._run_packed if self.packed else self._run_padded
         with self.weights():
-            return self.team.forward(lambda: run(branches, options))
+            if self.packed:
+                return self.team.forward(lambda: self._run_packed(branches, options, None if routers else wanted))
+            return self.team.forward(lambda: self._run_padded(branches, options))
 
     def states_of(self, output: Any) -> Tensor:
         return (output.last_hidden_state if self.separate_head else output.logits).to(self.model.device)
@@ -94,12 +109,13 @@ class Runner:
     def row_of(self, branches: Sequence[Branch], pack: Pack) -> tuple[Tensor, Tensor]:
         """The tokens and the positions that `run_row` needs for the pack of `branches`."""
         if is_text(branches):  # some models make more of an id than its embedding
-            return torch.from_numpy(pack.ids).to(self.model.device), torch.from_numpy(pack.depths).to(self.model.device)
+            return send(pack.ids, self.model.device), send(pack.depths, self.model.device)
         inputs = self.inputs(branches, pack.paths)
         return inputs.embeddings, inputs.positions
 
     def run_row(self, tokens: Tensor, positions: Tensor, attention: Attention, **options: Any) -> Any:
         """Runs ids [tokens] or embeddings [tokens, width] as one row, in which `attention` decides what each sees."""
+        FLOPS.total += self.size.flops(len(tokens))
         return self.module(
             **as_argument(tokens[None]),
             position_ids=positions.unsqueeze(-2),
@@ -127,11 +143,18 @@ class Runner:
         finally:
             self.set_attention(IMPLEMENTATION)
 
-    def _run_packed(self, branches: Sequence[Branch], options: dict[str, bool]) -> States:
-        pack = Pack.of(branches)
-        attention = PackAttention(pack, self.model.device)
+    def _run_packed(
+        self, branches: Sequence[Branch], options: dict[str, bool], wanted: Sequence[Indices] | None
+    ) -> States:
+        pack, config = Pack.of(branches), self.model.config.get_text_config()
+        attention = self.attention(pack, self.model.device)
+        if wanted is not None and self.last_layer and self.team.context is None:
+            places = np.unique(np.concatenate([path[own] for path, own in zip(pack.paths, wanted, strict=True)]))
+            attention.wanted = send(places, self.model.device)
+            FLOPS.total -= Size.of(self.last_layer.mlp, config).flops(len(pack) - len(places))
         piece = Piece(self.team.context, len(pack), pad=int(pack.depths.argmax()))
         tokens, positions = self.row_of(branches, pack)
+        FLOPS.total += attention_flops(config, pack.depths[piece.indices])
         output = self.run_row(tokens[piece.indices], positions[..., piece.indices], piece.around(attention), **options)
         if not attention.used:
             raise Unsupported("it does not use transformers' attention interface")
@@ -145,11 +168,12 @@ class Runner:
         if is_text(branches):
             ids = np.zeros(real.shape, dtype=np.int64)
             ids[real] = np.concatenate([branch.ids for branch in branches])
-            rows = {"input_ids": torch.from_numpy(ids).to(self.model.device)}
+            rows = {"input_ids": send(ids, self.model.device)}
         else:
             inputs = self.inputs(branches, paths)[torch.from_numpy(places)]
             rows = {"inputs_embeds": inputs.embeddings, "position_ids": inputs.positions}
-        mask = torch.from_numpy(real).to(self.model.device, torch.long)
+        mask, depths = send(real.astype(np.int64), self.model.device), real.nonzero()[1]
+        FLOPS.total += self.size.flops(len(depths)) + attention_flops(self.model.config.get_text_config(), depths)
         output = self.module(**rows, attention_mask=mask, use_cache=False, **options)
         return States(self.states_of(output).flatten(0, 1), paths, getattr(output, "router_logits", None))
 

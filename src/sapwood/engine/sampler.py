@@ -7,15 +7,19 @@ from typing import Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from sapwood.config.rollout import RolloutSettings
 from sapwood.engine.decoding import Decoder, PlainDecoder, SharedDecoder
+from sapwood.engine.drawing import draw
 from sapwood.engine.head import CHUNK_LOGITS
 from sapwood.engine.replies import Reply, Request
 from sapwood.engine.scorer import Scorer
 from sapwood.engine.thinking import force, with_latents
 from sapwood.errors import SapwoodError
+from sapwood.runtime.meter import FLOPS
+from sapwood.runtime.products import packed_weights
+
+WORTH_PACKING = 8  # tokens in a reply, from which a copy of the weights in a quicker layout pays for itself
 
 
 class Sampler(Protocol):
@@ -49,12 +53,14 @@ class LocalSampler:
     @torch.no_grad()
     def sample(self, requests: Sequence[Request]) -> list[list[Reply]]:
         replies = [[Reply() for _ in request.seeds] for request in requests]
-        for wave in self._waves(sorted(self._parts(requests, replies), key=lambda part: len(part.prompt))):
-            prompts, counts = [part.request.branch for part in wave], [len(part.seeds) for part in wave]
-            if self._can_share(wave[-1]):
-                self._decode(SharedDecoder(self.scorer, prompts, counts, self.settings.max_new_tokens), wave)
-            else:
-                self._decode(PlainDecoder(self.scorer.runner, prompts[0], counts[0]), wave)
+        runner, length = self.scorer.runner, self.settings.max_new_tokens
+        with packed_weights([runner.module, runner.head.projection] if requests and length >= WORTH_PACKING else []):
+            for wave in self._waves(sorted(self._parts(requests, replies), key=lambda part: len(part.prompt))):
+                prompts, counts = [part.request.branch for part in wave], [len(part.seeds) for part in wave]
+                if self._can_share(wave[-1]):
+                    self._decode(SharedDecoder(self.scorer, prompts, counts, length), wave)
+                else:
+                    self._decode(PlainDecoder(runner, prompts[0], counts[0]), wave)
         return replies
 
     def _can_share(self, part: _Part) -> bool:
@@ -105,8 +111,9 @@ class LocalSampler:
         greedy = torch.tensor([seed is None for seed in seeds], device=device)
         uniforms = np.stack([np.random.default_rng(seed or 0).random(settings.max_new_tokens) for seed in seeds])
         draws = torch.from_numpy(uniforms).to(device)
-        states = decoder.start()
+        states, size = decoder.start(), head.size
         for position in range(settings.max_new_tokens):
+            FLOPS.total += size.flops(len(states))
             logp = head.log_softmax(states, settings.temperature)
             probabilities = logp.exp()
             entropy = -torch.linalg.vecdot(probabilities, logp)
@@ -149,20 +156,3 @@ class LocalSampler:
         # A token holds a byte at least. One more is decoded, since a text's first token may lose its space.
         tail = self.decode(ids[-1 - max(len(text.encode()) for text in self.settings.stop) :])
         return any(text in tail for text in self.settings.stop)
-
-
-def draw(probabilities: Tensor, uniforms: Tensor, top_k: int | None, top_p: float) -> Tensor:
-    """One token for each row of `probabilities`, by inverting its cumulative sum at that row's uniform in [0, 1)."""
-    candidates = None
-    if top_k is not None or top_p < 1:
-        vocabulary = probabilities.shape[-1]
-        likeliest, candidates = probabilities.topk(min(top_k or 256, vocabulary))
-        # Sorting a whole vocabulary is slow, and is needed only when the likeliest few fall short of top_p.
-        if top_k is None and (likeliest.sum(-1) < top_p).any():
-            likeliest, candidates = probabilities.topk(vocabulary)
-        if top_k is not None:
-            likeliest = likeliest / likeliest.sum(-1, keepdim=True)
-        probabilities = likeliest * (likeliest.cumsum(-1) - likeliest < top_p)
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    picks = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    return (picks if candidates is None else candidates.gather(1, picks))[:, 0]

@@ -14,6 +14,7 @@ from sapwood.engine import head
 from sapwood.engine.balance import balancing_loss, experts_per_token
 from sapwood.engine.pieces import Piece
 from sapwood.engine.runner import Runner, States
+from sapwood.runtime.device import send
 from sapwood.runtime.processes import Processes
 from sapwood.trees.pack import Indices
 from sapwood.trees.packing import group_packed, group_padded
@@ -31,13 +32,17 @@ class Ask:
     balance: bool = False  # the mixture-of-experts balancing loss
     likeliest: bool = False  # the id of the token that the model ranks first
     latent_sigma: float | None = None  # for trained slots, whose `logp` is −‖latent − the state before it‖² / 2σ²
+    # [branches, trained tokens]. A loss that is linear in `logp` may state its gradient, which the head then forms
+    # at once. One backward pass must follow each pack.
+    slopes: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Scores:
     """A pack's results. Token tensors are [branches, trained tokens], left-aligned and zero where masked."""
 
-    rows: Tensor  # [branches], each branch's index among all those of the step
+    rows: Tensor  # [branches], each branch's index among all those of the step. It stays on the host.
+    places: Tensor  # `rows` on the device
     mask: Tensor
     # `logp`, and on request `entropy` and `kl`. A classifier gives its output before each token as `value`,
     # and after it as `score`.
@@ -51,11 +56,11 @@ class Scores:
 
     def select(self, targets: Tensor) -> Tensor:
         """This pack's part of a tensor over the whole step: [branches] or [branches, trained tokens]."""
-        return targets[self.rows] if targets.ndim == 1 else targets[self.rows, : self.mask.shape[1]]
+        return targets[self.places] if targets.ndim == 1 else targets[self.places, : self.mask.shape[1]]
 
     def store(self, table: Tensor, values: Tensor) -> None:
         """Writes `values` into this pack's part of a token tensor over the whole step."""
-        table[self.rows, : self.mask.shape[1]] = values
+        table[self.places, : self.mask.shape[1]] = values
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Scorer:
             yield team.forward(partial(self._score, branches, rows, ask))
         if team.in_lockstep:
             for _ in range(len(groups), max(len(list(self.groups(trees, share))) for share in shares)):
-                self._keep_step(int(trees[0].branches[0].ids[-1]), ask)
+                self._keep_step(int(trees[0].branches[0].ids[-1]), replace(ask, slopes=None))
 
     def _keep_step(self, token: int, ask: Ask) -> None:
         """Takes part in the gathering and reducing of a pack that only other processes have, and adds nothing."""
@@ -110,7 +115,7 @@ class Scorer:
         sums = torch.zeros(sum(counts), device=self.device)
         with torch.no_grad():
             for scores in self(trees):
-                sums[scores.rows] = scores.logp.sum(1)
+                sums[scores.places] = scores.logp.sum(1)
         return [part.tolist() for part in self.processes.sum(sums).cpu().split(counts)] if trees else []
 
     def split(self, tree: Tree) -> list[Tree]:
@@ -145,33 +150,44 @@ class Scorer:
                 yield [indices[member] for member in members]
 
     def _run(self, branches: list[Branch], ask: Ask) -> States:
+        if not self.runner.model.can_generate():
+            wanted = [np.flatnonzero(branch.trained | np.r_[branch.trained[1:], False]) for branch in branches]
+            return self.runner(branches, routers=ask.balance, wanted=wanted)
+        wanted = [np.flatnonzero(branch.trained) - 1 for branch in branches]
         # A branch's last token predicts nothing. It runs only where something else depends on it.
-        if self.runner.model.can_generate() and not ask.balance and self.runner.regime_boundary is None:
+        if not ask.balance and self.runner.regime_boundary is None:
             branches = [branch.prefix(len(branch) - 1) for branch in branches]
-        return self.runner(branches, routers=ask.balance)
+        return self.runner(branches, routers=ask.balance, wanted=wanted)
 
     def _score(self, branches: list[Branch], rows: list[int], ask: Ask) -> Scores:
         return self.read(self._run(branches, ask), branches, rows, ask)
 
     def read(self, states: States, branches: list[Branch], rows: list[int], ask: Ask) -> Scores:
         """The scores of a pack that has run. `rows` are its branches' indices among those of the step."""
-        counts = torch.tensor([branch.trained_count for branch in branches])
-        mask = (torch.arange(int(counts.max())) < counts[:, None]).to(self.device)
+        counts = np.array([branch.trained_count for branch in branches])
+        real = np.arange(counts.max()) < counts[:, None]
+        # Indexing by the mask itself would make the host wait for a GPU to count its entries.
+        mask, cells, places = (send(each, self.device) for each in (real, np.flatnonzero(real), np.array(rows)))
         if self.runner.model.can_generate():
-            flat = self._read_logits(states, branches, ask)
+            slopes = None if ask.slopes is None or self.runner.team.context else ask.slopes[places, : real.shape[1]]
+            flat = self._read_logits(states, branches, ask, None if slopes is None else slopes.take(cells))
         else:
             flat = self._read_values(states, branches)
-        tokens = {name: values.new_zeros(mask.shape).masked_scatter(mask, values) for name, values in flat.items()}
+        tokens = {
+            name: own.new_zeros(real.size).index_copy(0, cells, own).view(real.shape) for name, own in flat.items()
+        }
         top_k = experts_per_token(self.runner.model)
         balance = balancing_loss(states, top_k) if ask.balance and top_k else None
-        return Scores(torch.tensor(rows, device=self.device), mask, tokens, len(states.values), balance)
+        return Scores(torch.tensor(rows), places, mask, tokens, len(states.values), balance)
 
     def _read_values(self, states: States, branches: list[Branch]) -> dict[str, Tensor]:
         values = self.runner.model.score(states.values).float()[:, 0]
         own = np.concatenate([path[branch.trained] for path, branch in zip(states.paths, branches, strict=True)])
-        return {"value": values[_sources(states, branches)], "score": values[own]}
+        return {"value": values[send(_sources(states, branches), self.device)], "score": values[send(own, self.device)]}
 
-    def _read_logits(self, states: States, branches: list[Branch], ask: Ask) -> dict[str, Tensor]:
+    def _read_logits(
+        self, states: States, branches: list[Branch], ask: Ask, slopes: Tensor | None
+    ) -> dict[str, Tensor]:
         tokens = np.concatenate([branch.ids[branch.trained] for branch in branches]).astype(np.int64)
         piece = Piece(self.runner.team.context, len(tokens))
         # A position that several branches share is projected once.
@@ -184,17 +200,18 @@ class Scorer:
         if ask.kl_to is not None:
             with torch.no_grad():
                 other = ask.kl_to._run(branches, Ask())
-            matching = other.values[_sources(other, branches)[piece.indices][firsts]]
+            matching = other.values[send(_sources(other, branches)[piece.indices][firsts], self.device)]
             statistics["kl"] = head.kl_to(ask.kl_to.runner.head, matching, ask.temperature)
         vocabulary = self.runner.model.config.get_text_config().vocab_size
         read = head.read_targets(
             self.runner.head,
-            states.values.index_select(0, torch.from_numpy(positions).to(self.device)),
+            states.values.index_select(0, send(positions, self.device)),
             sources,
             tokens[piece.indices],
             chunk_size=self.chunk_size or max(1, head.CHUNK_LOGITS[self.device.type] // vocabulary),
             temperature=ask.temperature,
             statistics=statistics,
+            slopes=slopes,
         )
         return _at_slots({name: piece.joined(values) for name, values in read.items()}, states, other, branches, ask)
 
@@ -209,14 +226,16 @@ def _at_slots(
     if ask.latent_sigma is None:
         raise ValueError("a trained slot has no log-probability without Ask.latent_sigma")
     is_slot = np.concatenate([np.isin(np.flatnonzero(b.trained), () if b.slots is None else b.slots) for b in branches])
-    means = states.values[_sources(states, branches)[is_slot]].float()
+    device = states.values.device
+    means = states.values[send(_sources(states, branches)[is_slot], device)].float()
     scale = 2 * ask.latent_sigma**2
-    values = {"logp": -(torch.from_numpy(np.concatenate(thinkers)).to(means.device) - means).square().sum(1) / scale}
+    values = {"logp": -(send(np.concatenate(thinkers), device) - means).square().sum(1) / scale}
     values["entropy"] = torch.zeros_like(values["logp"])  # it is a constant
     if other is not None:
-        values["kl"] = (means - other.values[_sources(other, branches)[is_slot]].float()).square().sum(1) / scale
-    mask = torch.from_numpy(is_slot).to(means.device)
-    return flat | {name: flat[name].masked_scatter(mask, values[name]) for name in flat.keys() & values.keys()}
+        others = other.values[send(_sources(other, branches)[is_slot], device)].float()
+        values["kl"] = (means - others).square().sum(1) / scale
+    slots = send(np.flatnonzero(is_slot), device)
+    return flat | {name: flat[name].index_copy(0, slots, values[name]) for name in flat.keys() & values.keys()}
 
 
 def _sources(states: States, branches: list[Branch]) -> Indices:

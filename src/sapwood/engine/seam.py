@@ -83,6 +83,7 @@ def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None
     return _Mask(Window(local_size, mask_function))
 
 
+@torch.compiler.disable  # its blocks differ with every pack
 def _attend(
     module: nn.Module,
     query: Tensor,

@@ -1,22 +1,31 @@
 """Makes the scorer that a run's settings ask for."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from transformers import PreTrainedModel
 
 from sapwood.config.root import Config
-from sapwood.engine.check import make_runner
+from sapwood.engine.check import compiled, make_runner
 from sapwood.engine.scorer import Scorer
-from sapwood.engine.team import Team
+from sapwood.engine.size import token_budget
+from sapwood.engine.team import SOLO, Team
 from sapwood.errors import SapwoodError
+from sapwood.runtime.products import float32_as
 
 
-def make_scorer(model: PreTrainedModel, config: Config, team: Team = Team()) -> Scorer:
+def make_scorer(model: PreTrainedModel, config: Config, team: Team = SOLO) -> Scorer:
     train = config.train
     # Packs run under Sapwood's own attention, on one device.
     packing = train.packing and config.model.attention is None and config.model.device != "spread"
     # The self-check follows a gradient back to each token, so it needs them all in one process.
-    runner = make_runner(model, packing=packing, team=replace(team, context=None))
+    with float32_as("ieee") if train.tf32 else nullcontext():
+        runner = make_runner(model, packing=packing, team=replace(team, context=None))
+        if train.compile and any(weight.requires_grad for weight in model.parameters()):
+            runner = compiled(runner, train.activation_memory_budget)
     if team.context and not (runner.packed and runner.separate_head):
         raise SapwoodError("parallel.context needs the fast path, which this model is not on. Use parallel.shard.")
-    return Scorer(replace(runner, team=team), train.micro_batch_tokens, train.head_chunk_tokens)
+    budget = train.micro_batch_tokens or token_budget(model, recomputing=train.activation_checkpointing)
+    if not train.micro_batch_tokens and team.processes.count > 1:
+        budget = min(team.processes.gather(budget))  # each process works out the others' packs
+    return Scorer(replace(runner, team=team), budget, train.head_chunk_tokens)

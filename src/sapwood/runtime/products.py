@@ -1,11 +1,11 @@
 """Matrix products on a CPU. Each choice goes by the hardware and never by a timing, so a resumed run repeats it."""
 
-import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -21,12 +21,12 @@ def linear(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 @contextmanager
-def packed_weights(model: nn.Module) -> Iterator[None]:
+def packed_weights(parts: Iterable[nn.Module]) -> Iterator[None]:
     """Within the block, linear layers read a copy of their weights in oneDNN's own layout, and take no gradient.
 
     A product with a few rows, as in decoding, otherwise spends much of its time rearranging the weight.
     """
-    layers = [each for each in model.modules() if is_plain_linear(each) and _suits_onednn(each.weight)]
+    layers = [each for each in nn.ModuleList(parts).modules() if is_plain_linear(each) and _suits_onednn(each.weight)]
     if not layers or sum(layer.weight.nbytes for layer in layers) > PACKED_SHARE * _memory():
         yield
         return
@@ -94,4 +94,4 @@ def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def _memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
+    return psutil.virtual_memory().total

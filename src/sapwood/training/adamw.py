@@ -33,6 +33,19 @@ def make_adamw(weights: Sequence[Tensor], settings: TrainSettings, *, eight_bit:
     return (optim.AdamW8bit if eight_bit else optim.AdamW32bit)(groups, is_paged=paged, **options)
 
 
+def take_step(adamw: torch.optim.Optimizer, rate: float, divisor: float | None) -> None:
+    """Steps at `rate`, once the gradients are divided by `divisor`. The fused kernel does both in one pass."""
+    is_fused = adamw.defaults.get("fused")
+    for group in adamw.param_groups:
+        group["lr"] = rate
+        for weight in group["params"] if divisor and not is_fused else ():
+            if weight.grad is not None:
+                weight.grad.div_(divisor)
+    if is_fused:
+        vars(adamw)["grad_scale"] = torch.tensor(divisor, dtype=torch.float32) if divisor else None
+    adamw.step()
+
+
 def restore_state(adamw: torch.optim.Optimizer, weight: Tensor, saved: dict[str, Tensor]) -> None:
     eight_bit = "8bit" in type(adamw).__name__ and weight.numel() >= adamw.args.min_8bit_size  # type: ignore[attr-defined]
     if hasattr(adamw, "init_state") != ("state1" in saved) or eight_bit != ("qmap1" in saved):

@@ -2,10 +2,9 @@
 
 import logging
 import math
-import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from sapwood.engine.check import is_sound
 from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.inference.held_out import ReplyMetrics
 from sapwood.methods.base import Method, Term, Work
+from sapwood.runtime.meter import Meter
 from sapwood.runtime.processes import Processes, SharedError
 from sapwood.runtime.seeds import derive
 from sapwood.training import checkpoints
@@ -28,6 +28,7 @@ from sapwood.training.schedule import Schedule
 from sapwood.training.signals import deferred_signals
 from sapwood.training.start import architectures
 from sapwood.training.tally import Tally
+from sapwood.training.tracing import tracing
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,9 @@ class Loop:
             for step in self.listener.track("Training", range(self.step + 1, steps + 1), steps, self.step):
                 with self.saving_on_failure():
                     self.evaluate_if_due()  # at step 0, or where a stopped run had not got to it
-                    self.train_step(step)
+                    is_traced = step == self.config.train.profile_step and self.processes.rank == 0
+                    with tracing(self.folder.path) if is_traced else nullcontext():
+                        self.train_step(step)
                     self.evaluate_if_due()
                 signal = stop.agree(self.processes)
                 if signal or (step < steps and self.batches.is_due(every, step)) or self.is_best():
@@ -91,7 +94,8 @@ class Loop:
             raise SapwoodError(f"{message} Step {self.step} is saved; the same command resumes.") from error
 
     def train_step(self, step: int) -> None:
-        started, factor, tally = time.perf_counter(), self.schedule.factor(step), Tally()
+        runner, factor, tally = self.method.policy.scorer.runner, self.schedule.factor(step), Tally()
+        meter = Meter(runner.model.device, (runner.team.shards or runner.model).dtype, self.processes.settings.tensor)
         # The processes that split a layer must drop the same activations, and no others should.
         stream = self.processes.rank // self.processes.settings.tensor
         torch.manual_seed(derive(self.config.train.seed, "dropout", step) + stream)
@@ -102,7 +106,7 @@ class Loop:
         for name in self.optimizers:
             metrics[_key(name, "grad_norm")] = sum(norm[name] for norm in norms) / len(norms)
         rate = factor * self.optimizers["policy"].peak_rate
-        metrics |= {"learning_rate": rate, "tokens": tally.tokens, "seconds": time.perf_counter() - started}
+        metrics |= {"learning_rate": rate, "tokens": tally.tokens, **meter.figures(tally.tokens)}
         metrics |= tally.means()
         finite = math.isfinite(metrics["loss"] + sum(sum(norm.values()) for norm in norms))
         self.non_finite_steps = 0 if finite else self.non_finite_steps + 1

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from sapwood.config.train import TrainSettings
+from sapwood.engine.gradients import accumulate_into, add_rows_only
 from sapwood.errors import SapwoodError
 from sapwood.methods.base import Trainee
 from sapwood.models.shards import local
 from sapwood.runtime.device import Placement
 from sapwood.training import gradients
-from sapwood.training.adamw import make_adamw, restore_state
+from sapwood.training.adamw import make_adamw, restore_state, take_step
 
 
 class Optimizer:
@@ -42,10 +42,13 @@ class Optimizer:
             source = trainee.reload(Placement(model.device, torch.float32))
         for name in self._rounded:
             self._masters[name] = source.get_parameter(name).detach().float()
-            self._weights[name].register_post_accumulate_grad_hook(partial(_hand_over, self._masters[name]))
         # The rows of rare tokens have tiny moments beside common ones, which 8 bits would round to nothing.
         tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
         embeddings = {id(weight) for table in tables for weight in table.parameters()}
+        for name, weight in self._weights.items():
+            if not isinstance(weight, DTensor) and (id(weight) in embeddings or weight is not self._masters[name]):
+                accumulate_into(weight, self._masters[name])
+        add_rows_only(model.get_input_embeddings())
         small = {n for n, w in self._weights.items() if settings.optimizer.endswith("8bit") and id(w) not in embeddings}
         self._adamws: dict[torch.optim.Optimizer, list[str]] = {}
         for eight_bit in (False, True):
@@ -85,12 +88,9 @@ class Optimizer:
         """Applies the gradient, whose `gradient_norm` is `norm`. A weight that has no gradient stays where it is."""
         assert math.isfinite(norm)
         self._team.release()
-        if self._max_norm is not None and norm > self._max_norm:
-            nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_norm, torch.tensor(norm))
+        excess = (norm + 1e-6) / self._max_norm if self._max_norm is not None and norm > self._max_norm else None
         for adamw in self._adamws:
-            for group in adamw.param_groups:
-                group["lr"] = self.peak_rate * rate_factor
-            adamw.step()
+            take_step(adamw, self.peak_rate * rate_factor, excess)
         self._cast()
 
     @property
@@ -167,9 +167,3 @@ class Optimizer:
     def _cast(self) -> None:
         for name in self._rounded:
             self._weights[name].data.copy_(self._masters[name].data)
-
-
-def _hand_over(master: Tensor, weight: Tensor) -> None:
-    assert weight.grad is not None
-    master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
-    weight.grad = None

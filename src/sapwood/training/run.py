@@ -22,6 +22,7 @@ from sapwood.models.shards import local
 from sapwood.runtime.device import Placement, place
 from sapwood.runtime.heap import reusing_memory
 from sapwood.runtime.processes import Processes, joined
+from sapwood.runtime.products import fast_products
 from sapwood.training import settings
 from sapwood.training.batches import Batches
 from sapwood.training.events import Listener, Plan
@@ -63,12 +64,15 @@ def run(config: Config, listener: Listener) -> Run:
         if saved is not None and processes.first(lambda: _has_finished(folder, data, batches.steps)):
             listener.note(f"The run in {folder.path} has finished. Its model is in {folder.model}.")
             return Run(folder.path, processes.first(folder.metrics))
+        if (config.train.profile_step or 0) > batches.steps:
+            raise SapwoodError(f"train.profile_step is past the last step, which is {batches.steps:,}. Lower it.")
         schedule = Schedule(config.train, batches.steps, held_out=bool(data.eval))
         start = Start.find(folder, config.train.from_, batches.steps, processes)
         for line in data.totals():
             listener.note(line)
         replies = ReplyMetrics.of(config, data, batches.steps, listener)
         stack.enter_context(reusing_memory(placement.device))
+        stack.enter_context(fast_products(placement.device, tf32=config.train.tf32))
         method = _build(config, placement, data, batches, start, processes, listener)
         if config.train.cache_only:
             listener.note("The caches are built. Run again without train.cache_only to train.")

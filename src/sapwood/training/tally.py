@@ -27,8 +27,9 @@ class Tally:
     def run(self, work: Pass, balancing_weight: float = 0.0) -> None:
         """Scores this process's packs, and when gradients are on, backpropagates their share of the loss."""
         trained = sum(tree.trained_count for tree in work.trees)
-        ask = replace(work.ask, balance=balancing_weight > 0)
         processes, tokens = work.scorer.processes, 0
+        slopes = None if work.ask.slopes is None else work.ask.slopes * processes.shares
+        ask = replace(work.ask, balance=balancing_weight > 0, slopes=slopes)
         own: dict[str, Term] = {}
         for scores in work.scorer(work.trees, ask):
             terms = dict(work.terms(scores))

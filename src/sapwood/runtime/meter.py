@@ -1,0 +1,70 @@
+"""Measures how hard a run works its device. Nothing that it measures changes what the run does."""
+
+import sys
+import time
+from dataclasses import dataclass
+from functools import cache
+
+import psutil
+import torch
+
+
+@dataclass
+class Counter:
+    total: float = 0.0
+
+
+FLOPS = Counter()  # this process's arithmetic in all its models. What is computed a second time does not count.
+
+
+class Meter:
+    """Runs from its making. `sharers` is the number of processes that split each product."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, sharers: int = 1) -> None:
+        self._device, self._rate = device, sharers * product_rate(device, dtype)
+        self._started, self._flops = time.perf_counter(), FLOPS.total
+
+    def figures(self, tokens: int) -> dict[str, float]:
+        _wait(self._device)
+        seconds = time.perf_counter() - self._started
+        return {
+            "seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            "mfu": (FLOPS.total - self._flops) / seconds / self._rate,
+            "peak_memory": peak_memory(self._device),
+        }
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: the most that tensors have taken of a GPU, or that the process has taken of main memory."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@cache
+@torch.no_grad()
+def product_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> float:
+    """The device's FLOPs a second: its best, on square matrices that are just large enough to time well."""
+
+    def seconds(size: int) -> float:
+        matrix = torch.linspace(-1, 1, size * size, device=device).mul_(1e3).sin_().to(dtype).view(size, size)
+        _wait(device)
+        started = time.perf_counter()
+        torch.mm(matrix, matrix)
+        _wait(device)
+        return time.perf_counter() - started
+
+    size = 128
+    while size < 8192 and min(seconds(size), seconds(size)) < 4e-3:
+        size *= 2
+    return 2 * size**3 / min(seconds(size) for _ in range(repeats))
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
