@@ -10,26 +10,17 @@ or sampling, and training. It leaves out imports, reading the weights and saving
 
 import argparse
 import json
-import os
-import resource
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from itertools import islice
 from pathlib import Path
 
 import yaml
+from measuring import Clock, in_a_process, reward, train
 
 ROWS = {"dpo": 32, "sft": 32, "grpo": 4}
 BATCH = {"dpo": 8, "sft": 8, "grpo": 4}
 GROUP, NEW_TOKENS, RATE, MAX_LENGTH = 8, 64, 1e-6, 2048
-
-
-def reward(completion_ids, **unused):
-    """Differs within every group, so that no reply is skipped."""
-    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+PATCHED = "Patched TRL"
 
 
 def read_rows(options):
@@ -42,36 +33,8 @@ def read_rows(options):
     return prompts if options.work == "grpo" else [a | b for a, b in zip(prompts, answers, strict=True)]
 
 
-class Clock:
-    """Runs from its making, except while `from_pretrained` reads weights."""
-
-    def __init__(self):
-        from transformers import PreTrainedModel
-
-        load = PreTrainedModel.from_pretrained.__func__
-
-        def untimed(cls, *arguments, **keywords):
-            before = time.perf_counter()
-            model = load(cls, *arguments, **keywords)
-            self.started += time.perf_counter() - before
-            return model
-
-        PreTrainedModel.from_pretrained = classmethod(untimed)
-        self.started = time.perf_counter()
-
-    def read(self):
-        return time.perf_counter() - self.started
-
-
 def run_sapwood(options, output):
     from sapwood.config.load import merge
-    from sapwood.config.root import Config
-    from sapwood.training.events import Listener
-    from sapwood.training.run import run
-
-    class Timer(Listener):
-        def measured(self, metrics):
-            self.seconds = clock.read()
 
     settings = {
         "method": options.work,
@@ -83,10 +46,7 @@ def run_sapwood(options, output):
     if options.work == "grpo":  # with no KL coefficient TRL measures no KL, so neither does this side
         rollout = {"group_size": GROUP, "max_new_tokens": NEW_TOKENS}
         settings |= {"method": {"name": "grpo", "kl_every": None}, "reward": reward, "rollout": rollout}
-    clock, timer = Clock(), Timer()
-    metrics = run(Config(**merge(settings, options.sapwood)), timer).metrics
-    assert not any(line.get("no_signal") for line in metrics)
-    return timer.seconds, [line["loss"] for line in metrics]
+    return train(merge(settings, options.sapwood))
 
 
 def run_trl(options, output):
@@ -125,27 +85,16 @@ def run_trl(options, output):
     clock = Clock()
     trainer = trainer(model=options.model, args=arguments, train_dataset=rows, **rewards)
     trainer.train()
-    return clock.read(), [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return clock.read() | {"losses": [line["loss"] for line in trainer.state.log_history if "loss" in line]}
 
 
 def run_side(options):
-    import torch
+    if options.side == PATCHED:
+        import trl.trainer.utils
 
-    seconds, losses = {"Sapwood": run_sapwood, "TRL": run_trl}[options.side](options, str(options.folder / "run"))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
-    (options.folder / "result.json").write_text(json.dumps({"seconds": seconds, "gb": peak / 1e9, "losses": losses}))
-
-
-def measure(side, precision):
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {"SAPWOOD_CACHE": f"{folder}/cache", "HF_DATASETS_CACHE": f"{folder}/datasets"}
-        command = [sys.executable, *sys.argv, "--side", side, "--folder", folder, "--precision", precision]
-        environment = os.environ | caches | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-        process = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if process.returncode:
-            sys.exit(f"{side} failed:\n{process.stderr[-4000:]}")
-        return json.loads(Path(folder, "result.json").read_text())
+        # Here this switch only decides whether the head leaves out untrained positions, as it does on a GPU.
+        trl.trainer.utils._use_triton = lambda device: True
+    return (run_sapwood if options.side == "Sapwood" else run_trl)(options, str(options.folder / "run"))
 
 
 def compare(options):
@@ -154,17 +103,29 @@ def compare(options):
 
     placement = place(ModelSettings(name=options.model, precision=options.precision))
     print(f"{options.work} with {options.model}, in {placement.precision} on {placement.device.type}")
-    results = {"Sapwood": [], "TRL": []}
-    for _ in range(options.repeats):
+    results = {side: [] for side in ("Sapwood", "TRL", PATCHED)}
+    for repeat in range(options.repeats):
         for side, runs in results.items():
-            runs.append(run := measure(side, placement.precision))
-            losses = " ".join(f"{loss:.4f}" for loss in run["losses"])
-            print(f"{side:8}{run['seconds']:8.1f} s{run['gb']:7.2f} GB   losses {losses}", flush=True)
-    ours, theirs = (
-        {key: statistics.median(r[key] for r in runs) for key in ("seconds", "gb")} for runs in results.values()
-    )
-    speed, memory = theirs["seconds"] / ours["seconds"], ours["gb"] / theirs["gb"]
-    print(f"Sapwood is {speed:.2f}x as fast as TRL, in {memory:.2f}x its peak memory (medians of {options.repeats}).")
+            if side != PATCHED or repeat < options.patched:
+                runs.append(run := in_a_process("--side", side, "--precision", placement.precision))
+                losses = " ".join(f"{loss:.4f}" for loss in run["losses"])
+                print(f"{side:12}{run['seconds']:8.1f} s{run['gb']:7.2f} GB   losses {losses}", flush=True)
+    ours = medians(results["Sapwood"])
+    for side, runs in filter(lambda item: item[1], results.items()):
+        own = medians(runs)
+        said = (
+            f"Sapwood is {own['seconds'] / ours['seconds']:.2f}x as fast, in {ours['gb'] / own['gb']:.2f}x the memory"
+        )
+        if side == "Sapwood":
+            said = f"{ours['flops'] / ours['seconds'] / ours['rate']:.0%} of {ours['rate'] / 1e9:.0f} GFLOP/s"
+        print(
+            f"{side}, median of {len(runs)}: {own['seconds']:.1f} s, {own['gb']:.2f} GB, {own['trained']:,.0f} tokens "
+            f"with a gradient and {own['others']:,.0f} without. {said}."
+        )
+
+
+def medians(runs):
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0] if key != "losses"}
 
 
 if __name__ == "__main__":
@@ -174,9 +135,13 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--repeats", type=int, default=1, help="alternating runs of each side")
+    parser.add_argument("--patched", type=int, default=0, help="runs of TRL with a head that skips untrained positions")
     parser.add_argument("--trl", type=yaml.safe_load, default={}, help="more settings for TRL, as a YAML mapping")
     parser.add_argument("--sapwood", type=yaml.safe_load, default={}, help="the same for Sapwood")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    (run_side if options.side else compare)(options)
+    if options.side:
+        (options.folder / "result.json").write_text(json.dumps(run_side(options)))
+    else:
+        compare(options)

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sapwood.config.own import OwnLoss
 from sapwood.data.records import Example
-from sapwood.engine.scorer import Scores
+from sapwood.engine.scorer import Ask, Scores
 from sapwood.methods.base import Context, Method, Pass, Term, Work
 from sapwood.methods.own import TokenLoss
 
@@ -32,4 +32,4 @@ class Supervised(Method):
             loss = self.own(scores.mask, scores.logp) if self.own else -scores.logp
             return {"loss": Term(loss * scores.select(weights), total, weight=1.0)}
 
-        return Work([Pass(self.policy.scorer, trees, terms)])
+        return Work([Pass(self.policy.scorer, trees, terms, Ask(slopes=None if self.own else -weights / total))])
