@@ -1,7 +1,7 @@
 import pytest
 
 from sapwood import Config, SapwoodError
-from sapwood.config.load import from_arguments
+from sapwood.config.load import from_arguments, merge
 from sapwood.config.methods import METHODS
 from sapwood.methods import BUILDERS
 
@@ -109,3 +109,8 @@ def test_a_bad_file(text, words, tmp_path):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(SapwoodError, match=words):
         from_arguments([str(tmp_path / "run.yaml")])
+
+
+def test_an_image_budgets_short_form_combines_with_its_keys():
+    settings = merge({"data": {"image_tokens": 64}}, {"data": {"image_tokens": {"total": 100}}})
+    assert settings == {"data": {"image_tokens": {"each": 64, "total": 100}}}

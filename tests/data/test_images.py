@@ -74,6 +74,7 @@ def test_every_spelling_gives_the_same_row(qwen, here):
         {"type": "image", "base64": uri.partition(",")[2]},
         {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": uri.partition(",")[2]}},
         {"image": "one.png"},
+        {"type": "Image", "image": " .\\one.png "},
     ]
     rows = [
         *map(chat, ["one.png", str(here / "one.png"), content, uri, ONE, {"bytes": content, "path": "gone.png"}]),

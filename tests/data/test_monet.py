@@ -1,6 +1,10 @@
+import json
 import random
 import re
+import runpy
+import sys
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -218,3 +222,25 @@ def test_tokens_are_located_as_they_are_encoded(qwen):
         assert tokenizer.decode(ids[overlapping(offsets, [(place, place + 1)])]) == "Z"
         if (place := piece.text.find("猫")) >= 0:
             assert tokenizer.decode(ids[overlapping(offsets, [(place, place + 1)])]) == "猫"
+
+
+@pytest.mark.parametrize("options", [{}, {"indent": 2}, {"sort_keys": True}])
+def test_a_file_of_one_row_is_not_taken_for_a_wrapped_list(options, qwen, tmp_path):
+    (tmp_path / "row.json").write_text(json.dumps(monet("a"), **options))
+    assert len(load(qwen, tmp_path / "row.json").train) == 1
+
+
+def test_the_example_task_is_seeded_and_its_files_agree(qwen, tmp_path, monkeypatch):
+    for name in "ab":
+        sizes = [word for flag in ("--train", "--held-out", "--prompts") for word in (flag, "2")]
+        monkeypatch.setattr(sys, "argv", ["make_marks.py", "--to", str(tmp_path / name), *sizes])
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/make_marks.py"), run_name="__main__")
+    first, again = (laid_out(qwen, tmp_path / name / "latent.jsonl", 2) for name in "ab")
+    assert len(first.train) == 2 and first.fingerprint == again.fingerprint
+    latent, chats, prompts = (
+        load(qwen, tmp_path / "a" / f"{name}held-out.jsonl", "prompts").train for name in ("latent-", "chats-", "")
+    )
+    for row, chat, prompt in zip(latent, chats, prompts, strict=True):
+        assert len({tuple(each.tree.branches[0].content()) for each in (row, chat, prompt)}) == 1
+        assert chat.columns["messages"][1]["content"].endswith(f"\\boxed{{{prompt.columns['answer']}}}")
+        assert row.columns["answer"] == prompt.columns["answer"]

@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, AutoTokenizer
 
 from sapwood.trees.roles import START_TOKEN
 from tests import steps
 from tests.data.pictures import BLOCK, image, monet, stock, text
 from tests.data.rows import assistant, user
 from tests.latent.kit import save_stage
-from tests.tiny_vision import CONTROLS, folder_of, picture
+from tests.tiny_vision import CONTROLS, TILE, folder_of, picture
 
 SHORT = "rollout.max_new_tokens=6"
 REWARDS = """
@@ -34,10 +34,13 @@ def pictures(sapwood):
     return made
 
 
-def greedy(family, chat, images):
+def greedy(family, chat, images, **options):
     folder = folder_of(family)
     model, tokenizer = AutoModelForImageTextToText.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    inputs, banned = stock(folder, chat, images, prompt=True), tokenizer.convert_tokens_to_ids(CONTROLS[family])
+    inputs, banned = (
+        stock(folder, chat, images, prompt=True, **options),
+        tokenizer.convert_tokens_to_ids(CONTROLS[family]),
+    )
     ids = model.generate(**inputs, max_new_tokens=6, do_sample=False, suppress_tokens=banned)
     return tokenizer.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
@@ -80,6 +83,14 @@ def test_eval_scores_image_rows_and_rewards_get_pil_images(sapwood, pictures):
     assert "latent_rate" not in line
 
 
+def test_a_reward_model_refuses_a_prompt_with_an_image(sapwood, pictures, tiny_model):
+    judge = Path("judge").absolute()
+    AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1, pad_token_id=0).save_pretrained(judge)
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(judge)
+    outcome = sapwood("eval", f"model={folder_of('idefics3')}", "data=rows.jsonl", f"reward={judge}", SHORT)
+    assert outcome.status == 2 and "A prompt has an image, and the reward model" in outcome.err
+
+
 @pytest.fixture
 def thinker(tmp_path):
     """A stage-3 model that opens a block after the generation prompt, because that is now the same token."""
@@ -113,7 +124,10 @@ def test_held_out_replies_in_training_see_their_images(sapwood, pictures):
     steps.write_rows(Path("monet.jsonl"), [row])
     data = ["data=monet.jsonl", "data.eval=monet.jsonl", "reward=number", SHORT]
     model = f"model={folder_of('idefics3')}"
-    assert sapwood("train", model, "method=sft", *data, "train.steps=1", "output=run").status == 0
+    assert (
+        sapwood("train", model, "method=sft", *data, "train.steps=1", "output=run", "data.image_tokens=4").status == 0
+    )
     first = json.loads(Path("run/samples.jsonl").read_text().splitlines()[0])
     assert first["prompt"] == [user([image(), text("What?")])] and first["reward"] is not None
-    assert first["reply"] == greedy("idefics3", first["prompt"], pictures[1:2])
+    assert first["reply"] == greedy("idefics3", first["prompt"], pictures[1:2], size={"longest_edge": TILE})
+    assert "1.png, 32x32, 7 tokens>" in sapwood("inspect", "model=run", "data=monet.jsonl").out  # as it was trained

@@ -13,6 +13,11 @@ from sapwood.config.section import Section
 from sapwood.errors import SapwoodError
 
 SHORT_FORMS = {"method": "name", "model": "name", "data": "train", "reward": "name", "adapter": "type"}
+INNER_SHORT_FORMS = {
+    ("model", "quantization"): "type",
+    ("data", "image_tokens"): "each",
+    ("method", "teacher_image_tokens"): "each",
+}
 TEXT_KEYS = {"output"}  # where 2026-12-25 or 007 is a name
 
 
@@ -109,8 +114,9 @@ def _expand(settings: Mapping[str, Any]) -> dict[str, Any]:
         several_rewards = key == "reward" and isinstance(value, list | tuple)
         if not (isinstance(value, dict | Section | None) or several_rewards):
             expanded[key] = {field: value}
-    if isinstance(model := expanded.get("model"), dict) and isinstance(model.get("quantization"), str):
-        expanded["model"] = {**model, "quantization": {"type": model["quantization"]}}
+    for (section, key), field in INNER_SHORT_FORMS.items():
+        if isinstance(values := expanded.get(section), dict) and isinstance(values.get(key), str | int):
+            expanded[section] = {**values, key: {field: values[key]}}
     return expanded
 
 

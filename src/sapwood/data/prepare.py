@@ -10,13 +10,13 @@ from itertools import islice
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from sapwood.config.data import DataSettings, ImageBudget, Reading, Source
+from sapwood.config.data import DataSettings, Reading, Source
 from sapwood.config.latent import LatentSettings
 from sapwood.data import mixing, totals
 from sapwood.data.building import open_store
 from sapwood.data.encoding import Job
 from sapwood.data.images.finding import Finder
-from sapwood.data.images.imager import SUPPORTED
+from sapwood.data.loading import load_renderer
 from sapwood.data.reading.sources import Rows
 from sapwood.data.records import Kind, RowError
 from sapwood.data.rendering import Renderer
@@ -86,17 +86,7 @@ def prepare(
     train_rows = _open_sources(settings, settings.train, "data.train")
     eval_rows = _open_sources(settings, settings.eval or (), "data.eval")
     _refuse_ignored(settings, [*settings.train, *(settings.eval or ())], train_rows + eval_rows)
-    renderer = Renderer.load(
-        model,
-        template=settings.template,
-        options=settings.template_options,
-        allow_control_tokens=settings.allow_control_tokens,
-        whole_chats=whole_chats,
-        budget=settings.image_tokens,
-        latent=latent if kind == "latent" else None,
-    )
-    if renderer.imager is None:
-        _refuse_image_settings(settings, train_rows + eval_rows)
+    renderer = load_renderer(model, settings, whole_chats=whole_chats, latent=latent if kind == "latent" else None)
     train_rows[0].limit = settings.limit
     kind = kind or _kind_held(train_rows[0]) or "supervised"
     if kind == "latent" and latent is None:  # only a stage says how such rows are laid out
@@ -144,16 +134,6 @@ def _refuse_ignored(settings: DataSettings, sources: list[Source], opened: list[
                 raise SapwoodError(f"'{key}' applies to {target}, which {rows.name} is not. Remove it.")
         if getattr(settings, key) is not None and not any(key in keys for keys in applicable):
             raise SapwoodError(f"data.{key} applies to {target}, and no source is one. Remove it.")
-
-
-def _refuse_image_settings(settings: DataSettings, opened: list[Rows]) -> None:
-    given = {
-        "image_tokens": settings.image_tokens != ImageBudget(),
-        "allow_image_urls": settings.allow_image_urls,
-        "image_root": any(rows.settings.image_root for rows in opened),
-    }
-    if key := next(filter(given.get, given), None):
-        raise SapwoodError(f"data.{key} is for images, and the model takes none. Remove it, or use one of {SUPPORTED}.")
 
 
 def _max_length(asked: int | None, context: int | None, reserve: int) -> int:

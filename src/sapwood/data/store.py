@@ -89,7 +89,7 @@ Encoded = tuple[tuple[int, ...], bytes]  # a line of the index, and the row's by
 
 def encode_dropped(row: RawRow, reason: str) -> Encoded:
     blob = pickle.dumps((reason,))
-    return (len(blob), row.file, row.number, row.line, DROPPED, *[0] * (len(INDEX) - 5)), blob
+    return (len(blob), row.file, row.number, row.line, DROPPED, *[0] * 9), blob
 
 
 def encode(row: RawRow, example: Example, status: str, reason: str | None) -> Encoded:

@@ -11,6 +11,7 @@ import numpy as np
 from sapwood.config.adapter import AdapterSettings
 from sapwood.config.inference import HOW_A_MODEL_RUNS, EvalConfig
 from sapwood.config.model import ModelSettings
+from sapwood.data.loading import load_renderer
 from sapwood.data.prepare import Prepared, prepare
 from sapwood.data.records import Kind
 from sapwood.data.table import Examples, Table
@@ -21,7 +22,6 @@ from sapwood.inference.answering import Answer, Answerer
 from sapwood.inference.figures import Estimate, Figures, estimates, means
 from sapwood.inference.judging import Judge, held_out_questions
 from sapwood.inference.likelihood import classifier_scores, likelihoods, preference
-from sapwood.inference.loading import load_renderer
 from sapwood.inference.progress import Progress, in_batches
 from sapwood.inference.questions import Question
 from sapwood.models.load import is_classifier, load_classifier, load_language_model

@@ -10,6 +10,7 @@ from typing import Any
 from sapwood.config.data import DataSettings, Reading, Source
 from sapwood.config.inference import GenerateConfig
 from sapwood.data.images.finding import Finder
+from sapwood.data.loading import load_renderer
 from sapwood.data.marks import without_unused_images
 from sapwood.data.prepare import prepare
 from sapwood.data.reading.sources import Rows
@@ -20,7 +21,6 @@ from sapwood.data.shapes.images import with_images
 from sapwood.engine.setup import make_scorer
 from sapwood.errors import SapwoodError
 from sapwood.inference.answering import Answer, Answerer
-from sapwood.inference.loading import load_renderer
 from sapwood.inference.progress import Progress
 from sapwood.inference.questions import Asker, TooLong
 from sapwood.models.load import load_language_model

@@ -6,14 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sapwood.config.data import Reading
-from sapwood.data.images import held
-from sapwood.data.images.finding import Finder
 from sapwood.data.records import Record, RowError
 from sapwood.data.rendering import Renderer
-from sapwood.data.shapes.fields import Fields
-from sapwood.data.shapes.images import with_images
-from sapwood.data.shapes.messages import as_messages
 from sapwood.engine.scorer import Scorer
 from sapwood.errors import SapwoodError
 from sapwood.models.load import is_classifier
@@ -43,8 +37,12 @@ class RewardModelFunction:
         self._renderer, self._scorer = Renderer.load(name, whole_chats=True), make_scorer(name)
 
     def __call__(self, prompts: list[Text], completions: list[Text], tools: list[Any]) -> list[float | None]:
+        if any(
+            not isinstance(turn["content"], str) for prompt in prompts if isinstance(prompt, list) for turn in prompt
+        ):
+            raise SapwoodError(f"A prompt has an image, and the reward model {self._name} takes none. Use a function.")
         rows = zip(prompts, completions, tools, strict=True)
-        records = [self._record(*row) for row in rows]
+        records = [Record(prompt, (completion,), (0.0,), offered) for prompt, completion, offered in rows]
         limit = self._renderer.context_length or UNLIMITED
         trees: list[Tree | None] = []
         for row in self._renderer.render(records, "scored", max_length=limit, truncation="drop"):
@@ -56,11 +54,3 @@ class RewardModelFunction:
         table = self._scorer.table([pooled(tree, self._scorer) for tree in trees if tree], "score")
         scores = iter(table.flatten().tolist())
         return [next(scores) if tree else None for tree in trees]
-
-    def _record(self, prompt: Any, completion: Text, tools: Any) -> Record:
-        if isinstance(prompt, str) or all(isinstance(message["content"], str) for message in prompt):
-            return Record(prompt, (completion,), (0.0,), tools)
-        self._renderer.check_takes_images(f"A prompt for reward={self._name}", "a reward function")
-        chat = as_messages(held.stored({"prompt": prompt})["prompt"], "prompt")
-        record = with_images(Fields({}, Reading()), Record(chat, (completion,), (0.0,), tools))
-        return Finder(("",)).find_all(record, 0, {})

@@ -3,13 +3,30 @@
 import math
 from collections.abc import Sequence
 
+from transformers import PreTrainedTokenizerBase
+
 from sapwood.config.data import ImageBudget
 from sapwood.data.images.families import Family, Size
 from sapwood.data.wording import count
+from sapwood.errors import SapwoodError
+
+_RECORD = "image_token_budget"
 
 
 class OverBudget(Exception):
     """Even at their least, the images take more. The message is the reason for dropping the row."""
+
+
+def record_budget(tokenizer: PreTrainedTokenizerBase, budget: ImageBudget) -> None:
+    """It is saved in tokenizer_config.json, so that the model is later shown images as it was in training."""
+    tokenizer.init_kwargs = {**tokenizer.init_kwargs, _RECORD: budget.model_dump(exclude_none=True)}
+
+
+def recorded_budget(tokenizer: PreTrainedTokenizerBase) -> ImageBudget:
+    try:
+        return ImageBudget.model_validate(getattr(tokenizer, "init_kwargs", {}).get(_RECORD, {}))
+    except ValueError as error:
+        raise SapwoodError(f"{_RECORD} in the model's tokenizer_config.json cannot be read. Remove it.") from error
 
 
 def fit_sizes(family: Family, originals: Sequence[Size], budget: ImageBudget) -> list[Size]:

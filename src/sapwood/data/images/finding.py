@@ -41,7 +41,7 @@ class Finder:
         source = picture.source
         try:
             if isinstance(source, str):
-                source = self._locate(source, file)
+                source = self._locate(source, file, seen)
             if isinstance(source, str):
                 seen[source] = _stamp(source), ""
             content = read(source)
@@ -52,7 +52,7 @@ class Finder:
         except BadImage as error:
             raise RowError(f"{name(replace(picture, source=source))} {error}") from None
 
-    def _locate(self, written: str, file: int) -> str | bytes:
+    def _locate(self, written: str, file: int, seen: Seen) -> str | bytes:
         if written[:5].lower() == "data:":
             return _from_data_uri(written)
         scheme = match[1].lower() if (match := _URL.match(written)) else None
@@ -64,7 +64,11 @@ class Finder:
             written = unquote(written[len("file://") :])
         elif scheme:
             raise BadImage(f"is a {scheme} URL, which cannot be fetched. Download it, and give its path.")
-        return str(Path(self.folders[file], written))
+        exact, tidy = (str(Path(self.folders[file], path)) for path in (written, written.strip().replace("\\", "/")))
+        if exact == tidy or os.path.lexists(exact):
+            return exact
+        seen[exact] = "", ""
+        return tidy  # as typed into a table, or on Windows
 
 
 def name(picture: Picture) -> str:

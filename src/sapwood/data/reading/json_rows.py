@@ -15,6 +15,9 @@ _BLANK = " \t\n\ufeff\x1a"  # joined files leave byte-order marks inside, and DO
 _GAP = re.compile(f"[{_BLANK},]*")
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "instances")
 _WRAPPED = re.compile(r'\{\s*"(data|rows|records)"\s*:\s*\[\s*\{')
+_MONET = re.compile(
+    r'\{\s*"data"\s*:\s*\[\s*\{\s*("role"\s*:\s*"\w+"\s*,\s*"content"\s*:|"content"\s*:\s*\[)'
+)  # one row
 _CHAT = re.compile(r'\[\s*\{(?=.*"(role|from)"\s*:)\s*"(role|from|content|value)"\s*:')  # a row, not the rows
 
 
@@ -51,7 +54,7 @@ def read_json(file: TextIO, known: Collection[str]) -> Iterator[Found]:
     file.seek(0)
     if head.startswith("[") and not (_CHAT.match(first) and first.endswith("]")):
         return _Stream(file).arrays()
-    if _WRAPPED.match(head) and not (first.endswith("}") and head[len(first) :].strip()):
+    if _WRAPPED.match(head) and not _MONET.match(head) and not (first.endswith("}") and head[len(first) :].strip()):
         return _Stream(file).wrapped()
     if _COMMENTED.match(head):
         raise BrokenFile(1, "JSON has no comments or Markdown fences. Remove the lines before the opening [.")
@@ -108,11 +111,21 @@ def _unwrap(rows: Iterator[Found], known: Collection[str]) -> Iterator[Found]:
     head = list(islice(rows, 2))
     if len(head) == 1 and isinstance(only := head[0][1], dict) and not any(column_key(k) in known for k in only):
         lists = [only[key] for key in _WRAPPERS if isinstance(only.get(key), list)]
-        if len(lists) == 1 and lists[0] and all(isinstance(row, dict) for row in lists[0]):
+        if (
+            len(lists) == 1
+            and lists[0]
+            and all(isinstance(row, dict) for row in lists[0])
+            and not _is_message(lists[0][0])
+        ):
             head = [(0, row) for row in lists[0]]
     if len(head) == 1 and isinstance(only := head[0][1], dict) and (index := _shared_index(only)):
         head = [(0, {name: column[key] for name, column in only.items()}) for key in index]
     yield from chain(head, rows)
+
+
+def _is_message(row: dict[str, Any]) -> bool:
+    """Monet's rows keep their messages under `data`."""
+    return row.keys() == {"role", "content"}
 
 
 def _shared_index(columns: dict[str, Any]) -> list[str]:

@@ -112,8 +112,8 @@ class LatentLayout:
                 return dropped(f"{excess}, and no observation within that")
         student, *teacher = (self._branch(run, roles, blocks, ends[-1] + 1) for blocks in layouts)
         untrained = tuple(replace(branch, trained=np.zeros_like(branch.trained), weights=None) for branch in teacher)
-        status = "truncated" if excess else "ok"
-        return Rendered(Tree((student,)), status, excess, teacher=Tree(untrained) if untrained else None)
+        rendered = Rendered(Tree((student,)), teacher=Tree(untrained) if untrained else None)
+        return replace(rendered, status="truncated", reason=excess) if excess else rendered
 
     def _blocks(self, record: Record, run: Run, imager: Imager | None, stage: int, budget: ImageBudget) -> list[_Block]:
         if imager is None or not run.marks:
@@ -139,7 +139,8 @@ class LatentLayout:
 
     def _branch(self, run: Run, roles: Roles, blocks: Mapping[int, _Block], length: int) -> Branch:
         widths = _widths(run, blocks)[:length]
-        ids, weights, roles = (values[:length].repeat(widths) for values in (run.ids, run.weights, roles))
+        places = np.arange(length).repeat(widths)
+        ids, weights, roles = run.ids[places], run.weights[places], roles[places]
         starts, images = widths.cumsum() - widths, []
         for place, block in blocks.items():
             if place >= length:

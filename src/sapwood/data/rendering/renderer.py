@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from sapwood.config.data import ImageBudget
 from sapwood.config.latent import LatentSettings
 from sapwood.data.images import Imager
-from sapwood.data.images.budgets import OverBudget
+from sapwood.data.images.budgets import OverBudget, record_budget, recorded_budget
 from sapwood.data.images.imager import SUPPORTED
 from sapwood.data.marks import IMAGES
 from sapwood.data.records import Kind, Record, RowError, Tokens
@@ -49,7 +49,6 @@ _CONTEXT_NAMES = (
     "model_max_length",
     "n_ctx",
 )
-_BUDGET = "image_token_budget"  # in tokenizer_config.json, so that a model is later shown images as it was trained
 _BATCH_CHARACTERS = 1 << 20  # enough to keep the tokenizer busy, and little enough to hold in memory
 
 
@@ -88,7 +87,7 @@ class Renderer:
         self.tokenizer = copy.copy(tokenizer)
         self.imager, self._budget = imager, budget or ImageBudget()
         if self._budget == ImageBudget() and latent is None:  # whose stages have defaults of their own
-            self._budget = _recorded_budget(tokenizer)
+            self._budget = recorded_budget(tokenizer)
         self.context_length = context_length
         self.vocabulary_size = vocabulary_size or len(tokenizer)
         vocabulary = Vocabulary.of(tokenizer, stop_ids)
@@ -127,6 +126,7 @@ class Renderer:
         controls |= set(imager.controls if imager else ())  # the model could not run one that has no image
         if vocabulary.added.keys() >= set(MARKUP):
             controls = controls - set(MARKUP) | {SLOT_TOKEN}
+        # What opens an assistant's turn. Where it cannot be told apart, it counts as part of a latent row's prompt.
         self._marker = adapted.attempt([probes.ASKS], prompt=True).removeprefix(adapted.attempt([probes.ASKS]))
         self._controls = any_of(controls)
         self._frame = vocabulary.frame
@@ -169,7 +169,7 @@ class Renderer:
         """The tokenizer for a model whose rows `used` these. It gains no template and no fallback that they did not."""
         tokenizer = copy.copy(self.tokenizer)
         if "images" in used:
-            tokenizer.init_kwargs = {**tokenizer.init_kwargs, _BUDGET: self._budget.model_dump(exclude_none=True)}
+            record_budget(tokenizer, self._budget)
         if "fallbacks" not in used:
             tokenizer.chat_template = self._bare_template
         if "template" not in used and not self.has_chat_template:
@@ -322,7 +322,6 @@ class Renderer:
         if not draft.pieces or not asked.pieces:
             return dropped("it has nothing to train" if asked.pieces else "it opens with an answer, and not a question")
         prompt = self._unmarked(asked.pieces[0].text)
-        # Where a finished question does not lead into its prompt, the marker cannot be told from what precedes it.
         run, roles = self.latent.tokenise(self._spelled(draft), self._encoder, len(prompt.removesuffix(self._marker)))
         (run,) = _with_marks([run], draft.paths)
         return self.latent.render(draft.record, run, roles, self.imager, max_length, truncation)
@@ -351,13 +350,6 @@ class Renderer:
 def _with_marks(runs: list[Run], paths: list[Path]) -> list[Run]:
     marks = ("".join(mark for piece in path for mark in IMAGES.findall(piece.text)) for path in paths)
     return [replace(run, marks=found) for run, found in zip(runs, marks, strict=False)]
-
-
-def _recorded_budget(tokenizer: PreTrainedTokenizerBase) -> ImageBudget:
-    try:
-        return ImageBudget.model_validate(getattr(tokenizer, "init_kwargs", {}).get(_BUDGET, {}))
-    except ValueError as error:
-        raise SapwoodError(f"{_BUDGET} in the model's tokenizer_config.json cannot be read. Remove it.") from error
 
 
 def _declared(config: PreTrainedConfig, names: Sequence[str]) -> int | None:

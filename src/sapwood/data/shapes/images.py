@@ -1,6 +1,7 @@
 """Finds a row's images, and the place of each in its text."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from sapwood.data.wording import count
 
 MARKER = "<image>"
 PART_TYPES = ("image", "image_url", "input_image")
+_WRITTEN_LIST = re.compile(r"""\s*\[\s*["'{]""")
 _KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data", "value")
 
 
@@ -81,7 +83,8 @@ def _bare(content: Content) -> Content:
 
 
 def has_image_column(fields: Fields) -> bool:
-    return fields.peek("images") not in (None, "", [], "[]")
+    value = fields.peek("images")
+    return (value.strip() if isinstance(value, str) else value) not in (None, "", [], "[]")
 
 
 def _column(fields: Fields) -> list[Picture]:
@@ -90,7 +93,7 @@ def _column(fields: Fields) -> list[Picture]:
     name, value = fields.name("images"), fields.take("images")
     if isinstance(value, dict) and isinstance(value.get("bytes"), list):  # a list of objects, as an object of lists
         value = [dict(zip(value, entry, strict=False)) for entry in zip(*value.values(), strict=False)]
-    if isinstance(value, list | tuple) or (isinstance(value, str) and value.replace("'", '"').startswith('["')):
+    if isinstance(value, list | tuple) or (isinstance(value, str) and _WRITTEN_LIST.match(value)):
         entries = {f"{name}[{index}]": entry for index, entry in enumerate(as_list(value, name))}
     else:
         entries = {name: value}

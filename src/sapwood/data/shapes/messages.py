@@ -136,7 +136,8 @@ def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]
     for index, value in enumerate(parts):
         where = f"{field}[{index}]"
         part = value if isinstance(value, dict) else {"text": value}
-        kind = part.get("type") or ("image" if _first(part, "image", "image_url", "bytes") else "text")
+        spelled = part.get("type") or ("image" if _first(part, "image", "image_url", "bytes") else "text")
+        kind = column_key(str(spelled))
         body = _first(part, "text", "value", "thinking", "reasoning", "content")
         if kind in ("text", "input_text", "output_text"):
             message["content"] += as_text(body, where)
@@ -154,7 +155,7 @@ def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]
             results.extend(_read_message(result, where))
         else:
             raise RowError(
-                f"'{where}' is a part of type {str(kind)[:40]!r}, and only text, images, reasoning and tool "
+                f"'{where}' is a part of type {str(spelled)[:40]!r}, and only text, images, reasoning and tool "
                 "calls can be read. Remove the part, or leave such rows out with data.filter."
             )
     return results
