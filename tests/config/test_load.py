@@ -41,7 +41,8 @@ def test_a_reward_takes_options_or_is_a_list():
 @pytest.mark.parametrize("name", METHODS)
 def test_recorded_settings_are_valid_input(name):
     reward = {"reward": "number"} if METHODS[name].kind == "prompts" else {}
-    config = Config(method=name, model="m", data="d.jsonl", **reward)
+    method = {"name": name} | ({"stage": 2} if name == "latent_sft" else {})
+    config = Config(method=method, model="m", data="d.jsonl", **reward)
     assert Config(**config.record()).model_dump() == config.model_dump()
 
 
