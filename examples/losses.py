@@ -3,11 +3,10 @@
 import torch
 
 
-def dpo_positive(chosen, rejected, ref_chosen, ref_rejected, beta):
-    """For dpo: DPO with a penalty whenever the chosen reply becomes less likely than it was."""
+def dpo_with_sft(chosen, rejected, ref_chosen, ref_rejected, chosen_length, beta):
+    """For dpo: adds the chosen reply's supervised loss, which keeps its likelihood from falling."""
     margin = (chosen - ref_chosen) - (rejected - ref_rejected)
-    shortfall = (ref_chosen - chosen).clamp(min=0)
-    return -torch.nn.functional.logsigmoid(beta * (margin - 5 * shortfall))
+    return -torch.nn.functional.logsigmoid(beta * margin) - 0.2 * chosen / chosen_length
 
 
 def focal(logp):

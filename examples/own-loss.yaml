@@ -1,5 +1,5 @@
 # DPO with a loss of your own.
-method: {name: dpo, loss: examples/losses.py:dpo_positive}
+method: {name: dpo, loss: examples/losses.py:dpo_with_sft}
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: sample:pairs

@@ -70,7 +70,14 @@ def test_the_public_objective_as_an_own_loss_trains_as_the_built_in_one_and_resu
     resumed = train({"train": {"steps": 3}})
     assert [line["loss"] for line in resumed.metrics] == pytest.approx([line["loss"] for line in built_in.metrics])
     with pytest.raises(SapwoodError, match=r"Changed: method\.loss"):
-        train({"method": {"loss": f"{EXAMPLES}/losses.py:dpo_positive"}})
+        train({"method": {"loss": f"{EXAMPLES}/losses.py:dpo_with_sft"}})
+
+
+def test_the_example_losses_for_tokens_train(train):
+    focal = train({"method": {"name": "sft", "loss": f"{EXAMPLES}/losses.py:focal"}, "train": {"steps": 1}})
+    options = {"method": {"name": "grpo", "loss": f"{EXAMPLES}/losses.py:clipped_weight"}, "reward": steps.varied}
+    weighted = train(options, {"rollout": {"max_new_tokens": 3}, "train": {"steps": 1}}, output="grpo")
+    assert focal.metrics[0]["grad_norm"] > 0 and weighted.metrics[0]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(

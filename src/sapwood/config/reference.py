@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from sapwood.config.adapter import AdapterSettings, MergeSettings
-from sapwood.config.data import DataSettings, Reading, Source
+from sapwood.config.data import DataSettings, ImageBudget, Reading, Source
 from sapwood.config.evaluation import EvalSettings
 from sapwood.config.inference import GenerateConfig
 from sapwood.config.log import LogSettings
@@ -35,6 +35,7 @@ SECTIONS = {
     "`adapter`": AdapterSettings.model_fields,
     "`adapter.merge`": MergeSettings.model_fields,
     "`data`": dict(sorted(DataSettings.model_fields.items(), key=lambda item: item[0] in Reading.model_fields)),
+    "`data.image_tokens`": ImageBudget.model_fields,
     "A source in `data.train` or `data.eval`": {
         key: field for key, field in Source.model_fields.items() if key not in Reading.model_fields
     },
@@ -72,7 +73,8 @@ def _method_table() -> Iterator[str]:
 
 
 def _cells(key: str, field: FieldInfo) -> str:
-    default = "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+    value = field.get_default(call_default_factory=True)
+    default = "required" if field.is_required() else f"`{json.dumps(value, default=lambda section: {})}`"
     literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
     choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
     meaning = f"{field.description} One of {', '.join(choices)}." if choices else field.description

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 
 from sapwood.config.adapter import AdapterSettings, MergeSettings
-from sapwood.config.data import DataSettings, Source
+from sapwood.config.data import DataSettings, ImageBudget, Source
 from sapwood.config.evaluation import EvalSettings
 from sapwood.config.explain import explain
 from sapwood.config.latent import LatentSettings
@@ -91,7 +91,12 @@ class Config(Section):
         """Every dotted key that goes with `method`."""
         sections = {name: field.annotation for name, field in cls.model_fields.items()}
         yield from sections
-        sections |= {"data.train": Source, "data.eval": Source, "reward": RewardSettings}
+        sections |= {
+            "data.train": Source,
+            "data.eval": Source,
+            "data.image_tokens": ImageBudget,
+            "reward": RewardSettings,
+        }
         sections |= {"adapter": AdapterSettings, "adapter.merge": MergeSettings, "model.quantization": Quantization}
         for name, section in (sections | {"method": METHODS.get(method, MethodSettings)}).items():
             yield from (f"{name}.{field.alias or key}" for key, field in getattr(section, "model_fields", {}).items())
