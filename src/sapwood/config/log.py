@@ -18,7 +18,7 @@ class LogSettings(Section):
     """None of these changes what is learned, and all may change on a resume."""
 
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = ()
-    """Where the metrics are also sent: `tensorboard`, `wandb` or both. Each needs the extra of its name."""
+    """Where the metrics are also sent: a name or a list. Each needs the extra of its name."""
     project: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
     """The Weights & Biases project. By default it is `WANDB_PROJECT`, or else `sapwood`."""
     entity: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
