@@ -70,7 +70,8 @@ def make_runner(model: PreTrainedModel, *, packing: bool = True, team: Team = SO
         logger.warning("Taking the plain, slower path, because this model cannot run on packs: %s.", _reason(error))
         runner.set_attention(original)
         return runner
-    return _with_last_layer(packed, probe, plain.states)
+    is_thrifty = model.device.type == "cpu" and team.shards is None
+    return _with_last_layer(replace(packed, is_thrifty=is_thrifty), probe, plain.states)
 
 
 @torch.no_grad()
@@ -107,7 +108,7 @@ def compiled(runner: Runner, activation_budget: float) -> Runner:
 
     if runner.last_layer:
         runner.last_layer.remove()  # the layer would need code of its own
-        runner = replace(runner, last_layer=None)
+    runner = replace(runner, last_layer=None, is_thrifty=False)
     if runner.packed and runner.model.device.type == "cuda":
         try:
             runner = check(replace(runner, attention=FlexAttention))

@@ -21,6 +21,7 @@ from sapwood.engine.pieces import Piece
 from sapwood.engine.seam import IMPLEMENTATION, Attention, Unsupported
 from sapwood.engine.size import Size, attention_flops
 from sapwood.engine.team import Team
+from sapwood.engine.thrift import thrifty
 from sapwood.engine.vision import Vision
 from sapwood.errors import SapwoodError
 from sapwood.runtime.device import send
@@ -54,6 +55,7 @@ class Runner:
     banned: tuple[int, ...] = ()  # tokens that the head gives no probability
     attention: type[PackAttention] = PackAttention
     last_layer: LastLayer | None = None  # where it is known to give the same states on fewer positions
+    is_thrifty: bool = False  # cheap activations are formed again in the backward pass
 
     @property
     def module(self) -> nn.Module:
@@ -116,15 +118,16 @@ class Runner:
     def run_row(self, tokens: Tensor, positions: Tensor, attention: Attention, **options: Any) -> Any:
         """Runs ids [tokens] or embeddings [tokens, width] as one row, in which `attention` decides what each sees."""
         FLOPS.total += self.size.flops(len(tokens))
-        return self.module(
-            **as_argument(tokens[None]),
-            position_ids=positions.unsqueeze(-2),
-            # Without a mask, transformers would guess at sequence boundaries from the position ids.
-            attention_mask=torch.ones(1, len(tokens), dtype=torch.bool, device=tokens.device),
-            use_cache=False,
-            sapwood_attention=attention,
-            **options,
-        )
+        with thrifty() if self.is_thrifty else nullcontext():
+            return self.module(
+                **as_argument(tokens[None]),
+                position_ids=positions.unsqueeze(-2),
+                # Without a mask, transformers would guess at sequence boundaries from the position ids.
+                attention_mask=torch.ones(1, len(tokens), dtype=torch.bool, device=tokens.device),
+                use_cache=False,
+                sapwood_attention=attention,
+                **options,
+            )
 
     def set_attention(self, implementation: str) -> None:
         """A vision or audio encoder keeps its own."""
