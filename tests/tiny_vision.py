@@ -16,6 +16,7 @@ from sapwood.trees.roles import MARKUP
 from tests import tiny
 
 FAMILIES = ("idefics3", "qwen2_5_vl")  # SmolVLM-256M is an Idefics3
+RELATIVES = {"smolvlm": "idefics3", "qwen2_vl": "qwen2_5_vl"}  # other classes, with the same tokens and processor
 TILE, TILE_TOKENS = 32, 4  # of the tiny SmolVLM
 
 _PARTS = (
@@ -83,6 +84,7 @@ def make_tokenizer(family, markup=False):
 
 def make_model(family, seed=0, markup=False, tied=False, **text_overrides):
     """A stock model with eager attention, in evaluation mode."""
+    model_type, family = family, RELATIVES.get(family, family)
     tokenizer = make_tokenizer(family, markup)
     number = tokenizer.convert_tokens_to_ids
     text = {**tiny.SMALL, "vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
@@ -94,17 +96,19 @@ def make_model(family, seed=0, markup=False, tied=False, **text_overrides):
         own = {"scale_factor": 2, "image_token_id": number("<image>"), "pad_token_id": 0}
     else:
         vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": text["hidden_size"]}
+        vision |= {"embed_dim": 16, "hidden_size": text["hidden_size"]} if model_type == "qwen2_vl" else {}
         vision |= {"fullatt_block_indexes": [1], "window_size": 56}
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2]}
         names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
         own = dict(zip(names, number(CONTROLS[family]), strict=False))
-    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=tied, **own)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision, tie_word_embeddings=tied, **own)
     torch.manual_seed(seed)
     return AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
 
 
 def save_model(folder, family, seed=0, markup=False, tied=False, **text_overrides):
     make_model(family, seed, markup, tied, **text_overrides).save_pretrained(folder)
+    family = RELATIVES.get(family, family)
     make_tokenizer(family, markup).save_pretrained(folder)
     for name, content in PROCESSOR_FILES[family].items():
         (Path(folder) / name).write_text(json.dumps(content))

@@ -62,6 +62,16 @@ def test_log_probabilities_and_gradients_are_those_of_a_plain_forward(family, pa
         plain.assert_same_gradients(plain.gradients(scorer.runner.model), gradients if train_vision else text_only)
 
 
+@pytest.mark.parametrize("model_type", tiny_vision.RELATIVES)
+def test_each_familys_other_class_matches_a_plain_forward_too(model_type):
+    folder = folder_of(model_type)
+    scorer, branch = scorer_of(folder), reply_to(prompt_of(folder, [5], 2, [6], 0), [7, 8])
+    assert scorer.runner.packed and scorer.runner.model.config.model_type == model_type
+    torch.testing.assert_close(
+        scorer.table([Tree((branch,))])[0], token_logps(stock(folder), branch), atol=2e-4, rtol=0
+    )
+
+
 def test_a_window_goes_by_depth_and_not_by_position(tmp_path):
     windowed = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
     folder = tiny_vision.save_model(tmp_path, "qwen2_5_vl", **windowed)
@@ -154,10 +164,11 @@ def test_only_the_text_model_takes_the_attention_over_packs(family):
     assert model.config.vision_config._attn_implementation == "eager"
 
 
-def test_the_self_check_finds_wrong_positions_and_text_still_runs(monkeypatch):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_self_check_finds_wrong_positions_and_text_still_runs(precision, monkeypatch):
     monkeypatch.setattr(Vision, "has_axes", False)
     folder = folder_of("qwen2_5_vl")
-    scorer, (with_image, _, text, *_) = scorer_of(folder), mixed_trees(folder)
+    scorer, (with_image, _, text, *_) = scorer_of(folder, precision=precision), mixed_trees(folder)
     assert scorer.runner.packed and scorer.sums([text])
     with pytest.raises(SapwoodError, match="cannot read images: its outputs on an image differ"):
         scorer.sums([with_image])

@@ -12,15 +12,15 @@ from transformers import AutoTokenizer
 
 from sapwood import SapwoodError
 from sapwood.config.adapter import AdapterSettings
-from sapwood.methods.policy import anchor
+from sapwood.methods.base import Context
 from sapwood.models.load import load_language_model
 from sapwood.runtime.device import Placement
-from sapwood.training import run as run_module
+from sapwood.training import saving
 from tests import plain, steps
 from tests.methods.test_policy import nudge, plain_advantages, plain_loss, random_replies
 from tests.tiny import make_model, save_model
 from tests.training.test_loop import column
-from tests.training.test_resume import after_step, crash
+from tests.training.test_resume import Crash, after_step, crash
 
 CPU = Placement(torch.device("cpu"), torch.float32)
 IDS = torch.arange(5, 25)[None]
@@ -47,14 +47,14 @@ def logits(model):
 @pytest.fixture
 def trained_logits(monkeypatch):
     """The logits of each model as it stood when it was saved."""
-    found, save = [], run_module.save_model
+    found, save = [], saving.save_model
 
     def record(model, *rest):
         model.set_attn_implementation("eager")
         found.append(logits(model))
         save(model, *rest)
 
-    monkeypatch.setattr(run_module, "save_model", record)
+    monkeypatch.setattr(saving, "save_model", record)
     return found
 
 
@@ -97,7 +97,7 @@ def test_every_family_of_methods_trains_an_adapter(method, precision, train):
 
 @pytest.mark.parametrize("kind", ["k3", "full"])
 def test_the_reference_is_the_starting_adapter_on_the_same_base(kind, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(anchor, "load_language_model", lambda *arguments: pytest.fail("a second base was loaded"))
+    monkeypatch.setattr(Context, "frozen", lambda *arguments: pytest.fail("a second base was loaded"))
     config = LoraConfig(r=4, target_modules=["q_proj", "lm_head"])
     folder, _ = peft_adapter(tmp_path, tiny_model, 0, config)
     layer = {"model": folder, "data": steps.questions(2), "reward": steps.varied, "rollout": {"temperature": 0.7}}
@@ -125,7 +125,7 @@ def test_dpo_from_a_trained_adapter_starts_at_ln_2_also_across_a_resume(train, m
     layer["train"]["cache_only"] = False
     unbroken = train(layer, output="unbroken")
     after_step(monkeypatch, 2, crash)
-    with pytest.raises(MemoryError):
+    with pytest.raises(Crash):
         train(layer)
     monkeypatch.setenv("SAPWOOD_CACHE", str(tmp_path / "empty"))
     assert column(train(layer), "loss") == pytest.approx(column(unbroken, "loss"), abs=1e-5)
@@ -152,7 +152,7 @@ def test_adalora_reaches_its_target_rank_and_resumes_exactly(train, monkeypatch)
     assert sum(ranks) == 2 * len(ranks) and len(set(ranks)) > 1
     for step in (5, 10):
         after_step(monkeypatch, step, crash)
-        with pytest.raises(MemoryError):
+        with pytest.raises(Crash):
             train(layer)
     torch.testing.assert_close(
         load_file(train(layer).output / "model/adapter_model.safetensors"), unbroken, atol=0, rtol=0

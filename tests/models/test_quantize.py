@@ -9,7 +9,7 @@ from sapwood.models.load import load_language_model
 from tests.models.test_adapters import CPU, RL, logits, trained_logits  # noqa: F401
 from tests.tiny import save_model
 from tests.training.test_loop import column
-from tests.training.test_resume import after_step, assert_same, crash
+from tests.training.test_resume import Crash, after_step, assert_same, crash
 
 KINDS = ["nf4", {"type": "nf4", "double": True, "compute": "bf16"}, "fp4", "int8", "torchao_int8"]
 
@@ -49,7 +49,7 @@ def test_8_bit_adamw_follows_adamw_keeps_embeddings_in_32_bits_and_resumes(wide,
     assert state["state1/model.layers.0.mlp.up_proj.weight"].dtype == torch.uint8
     assert state["exp_avg/model.embed_tokens.weight"].dtype == state["exp_avg/lm_head.weight"].dtype == torch.float32
     after_step(monkeypatch, 3, crash)
-    with pytest.raises(MemoryError):
+    with pytest.raises(Crash):
         train(layer, small)
     assert_same(train(layer, small), run)
 

@@ -6,12 +6,13 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sapwood.errors import SapwoodError
 from sapwood.models.adapter import is_adapted
 from sapwood.models.identity import weights_key
+from sapwood.models.quantize import is_quantized
 from sapwood.models.vision import encoder_of, imager_of, is_trained
 from sapwood.runtime.feature_cache import FeatureCache
 from sapwood.runtime.files import digest
@@ -46,7 +47,11 @@ class Vision:
         if self._stand_in or any(map(is_adapted, encoder.modules())):  # an adapter's effect is not all in its weights
             return None
         config = model.config.vision_config.to_json_string(use_diff=False)
-        return FeatureCache(digest(weights_key(encoder), model.config.model_type, config, model.device.type))
+        # Hashing a sharded module itself would free its weights, or pin their memory. Only a quantised one, which is
+        # never sharded, has more to it than its parameters.
+        copies = (nn.ParameterList([weight.detach().clone()]) for weight in encoder.parameters())
+        keys = [weights_key(encoder)] if is_quantized(model) else map(weights_key, copies)
+        return FeatureCache(digest(*keys, model.config.model_type, config, model.device.type))
 
     @property
     def has_axes(self) -> bool:

@@ -13,6 +13,7 @@ from sapwood.engine.scorer import Scorer
 from sapwood.methods.base import Context, Trainee
 from sapwood.models.adapter import Adapter
 from sapwood.models.identity import fingerprint
+from sapwood.runtime.device import send
 from sapwood.runtime.files import digest
 from sapwood.runtime.score_cache import ScoreCache
 from sapwood.trees.tree import Tree
@@ -29,7 +30,7 @@ class Reference:
 
     def __call__(self, trees: Sequence[Tree], device: torch.device) -> Tensor:
         """Each branch's summed log-probability: [branches]."""
-        return torch.tensor([score for tree in trees for score in self.cache[_key(tree)]], device=device)
+        return send(torch.tensor([score for tree in trees for score in self.cache[_key(tree)]]), device)
 
     def keep(self, tree: Tree, sums: list[float]) -> None:
         if _key(tree) not in self.cache:

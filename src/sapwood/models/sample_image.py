@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from sapwood.trees.tree import Image
 
 PLACE = 3  # the tokens of text before it
+CONTRAST = 0.1  # harsher noise is so unlike a picture that a model amplifies the least rounding in it
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,10 @@ class SampleImage:
         if merged := getattr(vision, "spatial_merge_size", None):
             grid = torch.tensor([[1, 2 * merged, 4 * merged]])
             width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-            pixels = torch.randn(int(grid.prod()), width, generator=generator)
+            pixels = CONTRAST * torch.randn(int(grid.prod()), width, generator=generator)
             return cls({"pixel_values": pixels, "image_grid_thw": grid}, 2, 4, config.image_token_id)
         side = 2 * config.scale_factor * vision.patch_size
-        pixels = torch.randn(1, 1, vision.num_channels, side, side, generator=generator)
+        pixels = CONTRAST * torch.randn(1, 1, vision.num_channels, side, side, generator=generator)
         return cls({"pixel_values": pixels}, 2, 2, config.image_token_id)
 
     @property

@@ -157,6 +157,7 @@ def reward_batch(
         step=step,
         total_steps=steps,
         epoch=epoch,
+        images=[_prompt(owner).images for owner in owners],
     )
 
 
