@@ -44,6 +44,7 @@ def install_hint(extra: str) -> str:
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     url, repository = origin.get("url", ""), origin.get("vcs_info")
     if repository:
+        url = url.replace("file:///", "file://localhost/")  # older pips refuse an address with no host here
         target = f'"sapwood[{extra}] @ {repository["vcs"]}+{url}@{repository["commit_id"]}"'
     elif url.startswith("file://") and (path := Path(url2pathname(url.removeprefix("file://")))).exists():
         target = ("-e " if origin.get("dir_info", {}).get("editable") else "") + f'"{path}[{extra}]"'

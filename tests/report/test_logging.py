@@ -98,7 +98,10 @@ def test_mistakes_in_log_are_refused_before_anything_is_written(train, tmp_path,
     [
         ({"url": "file://{}", "dir_info": {"editable": True}}, '-e "{}[wandb]"'),
         ({"url": "file://{}", "archive_info": {}}, '"{}[wandb]"'),
-        ({"url": "file://{}", "vcs_info": {"vcs": "git", "commit_id": "a1"}}, '"sapwood[wandb] @ git+file://{}@a1"'),
+        (
+            {"url": "file://{}", "vcs_info": {"vcs": "git", "commit_id": "a1"}},
+            '"sapwood[wandb] @ git+file://localhost{}@a1"',
+        ),
         ({"url": "file://{}/gone.whl", "archive_info": {}}, '"wandb>=0.21"'),
     ],
 )
