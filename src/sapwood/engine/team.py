@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
 
+from sapwood.models.shards import Shards
+from sapwood.runtime.device import Placement
 from sapwood.runtime.processes import ALONE, Processes
-
-if TYPE_CHECKING:
-    from sapwood.models.shards import Shards
 
 Result = TypeVar("Result")
 
@@ -20,8 +20,18 @@ class Team:
     """By default, one process that holds the whole model."""
 
     processes: Processes = ALONE
-    shards: "Shards | None" = None
+    shards: Shards | None = None
     context: ProcessGroup | None = None  # the processes that split each pack's tokens
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, placement: Placement, processes: Processes, *, full: bool) -> "Team":
+        """Lays `model` over the processes. It is `full` if its own weights are to be trained."""
+        settings, context = processes.settings, None
+        shards = Shards(model, placement, processes, full=full) if settings.splits_weights else None
+        if settings.context > 1:
+            mesh = processes.mesh(share=processes.shares, context=settings.context, tensor=settings.tensor)
+            context = mesh["context"].get_group()
+        return cls(processes, shards, context)
 
     @property
     def in_lockstep(self) -> bool:

@@ -18,10 +18,10 @@ from transformers import PreTrainedModel
 from sapwood.config.inference import GenerateConfig
 from sapwood.config.load import read_file
 from sapwood.config.model import ModelSettings
+from sapwood.data.loading import load_renderer
 from sapwood.errors import SapwoodError, first_line, memory_errors_explained
 from sapwood.exporting.card import model_card
 from sapwood.exporting.merge import merged
-from sapwood.inference.loading import load_renderer
 from sapwood.models.load import Loaded, auto_class, is_classifier, load, load_base
 from sapwood.models.quantize import DTYPES, exact_placement
 from sapwood.models.sample_image import SampleImage

@@ -3,11 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -23,7 +22,7 @@ from sapwood.models.adapter import Adapter
 from sapwood.models.attach import Training
 from sapwood.models.load import Loaded, load, load_base
 from sapwood.models.recompute import recompute_layers
-from sapwood.models.shards import Shards
+from sapwood.models.shards import loading_placement
 from sapwood.models.vision import reads_images
 from sapwood.runtime.device import Placement
 from sapwood.runtime.hub import declared_stop_ids, load_config, load_tokenizer
@@ -102,33 +101,15 @@ class Context:
 
     def frozen(self, model: Model) -> tuple[Scorer, Adapter | None]:
         """A model that is not trained, such as a reference, laid over the processes as the policy is."""
-        loaded = load(model, self._loading(model, has_adapter=False))
+        loaded = load(model, loading_placement(model, self.placement, self.processes, has_adapter=False))
         if loaded.adapter is None:
             loaded.model.requires_grad_(False)
         return self._lay_out(loaded, full=False), loaded.adapter
 
-    @property
-    def _is_sharded(self) -> bool:
-        settings = self.processes.settings
-        return (settings.shard or 1) * settings.tensor > 1 or settings.offload
-
-    def _loading(self, model: Model, *, has_adapter: bool) -> Placement:
-        if not self._is_sharded:
-            return self.placement
-        # peft rounds an adapter's weights to the type of the base, which must not be coarser than the run's.
-        stored = load_config(model).dtype
-        if (has_adapter or resolve(model).adapter) and stored not in (torch.float32, self.placement.dtype):
-            return replace(self.placement, device=torch.device("cpu"))
-        return replace(self.placement, mapped=True)
-
     def _lay_out(self, loaded: Loaded, *, full: bool) -> Scorer:
-        processes, settings = self.processes, self.processes.settings
-        shards = Shards(loaded.model, self.placement, processes, full=full) if self._is_sharded else None
-        context = None
-        if settings.context > 1:
-            mesh = processes.mesh(share=processes.shares, context=settings.context, tensor=settings.tensor)
-            context = mesh["context"].get_group()
-        scorer = make_scorer(loaded.model, self.config, Team(processes, shards, context))
+        scorer = make_scorer(
+            loaded.model, self.config, Team.of(loaded.model, self.placement, self.processes, full=full)
+        )
         # Replies are scored under the distribution that they were sampled from, so that the ratio starts at 1.
         is_sampled = self.config.kind == "prompts" and loaded.model.can_generate()
         return scorer.as_sampled(self.config.rollout) if is_sampled else scorer
@@ -163,7 +144,7 @@ class Context:
         # A critic of its own may have no vision encoder.
         vision = self.config.model.train_vision and (name is None or reads_images(load_config(model)))
         training = Training(self.steps, self.config.train.seed, unlearned, vision)
-        placement = self._loading(model, has_adapter=adapter is not None)
+        placement = loading_placement(model, self.placement, self.processes, has_adapter=adapter is not None)
         loaded = load(model, placement, adapter, classifier=classifier, training=training)
         scorer = self._lay_out(loaded, full=loaded.adapter is None)
         if self.config.method and self.config.method.balancing_weight:

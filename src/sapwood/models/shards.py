@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -15,9 +16,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sapwood.errors import SapwoodError
 from sapwood.models.tensor_plan import split_layer
 from sapwood.runtime.device import Placement
+from sapwood.runtime.hub import load_config
+from sapwood.runtime.origin import Model, resolve
 from sapwood.runtime.processes import Processes
 
 Result = TypeVar("Result")
+
+
+def loading_placement(model: Model, placement: Placement, processes: Processes, *, has_adapter: bool) -> Placement:
+    """Where to load a model that is to run at `placement`. One that will be sharded is only mapped from its files."""
+    if not processes.settings.splits_weights:
+        return placement
+    # peft rounds an adapter's weights to the type of the base, which must not be coarser than the run's.
+    if (has_adapter or resolve(model).adapter) and load_config(model).dtype not in (torch.float32, placement.dtype):
+        return replace(placement, device=torch.device("cpu"))
+    return replace(placement, mapped=True)
 
 
 class _Root(nn.Module):
