@@ -61,6 +61,12 @@ def test_onednn_in_the_place_of_mkl_gives_the_same_gradients(layers, calls, monk
     assert count >= 3 and not calls
 
 
+def test_a_tall_weight_is_multiplied_in_slices(monkeypatch):
+    monkeypatch.setattr(products, "SLICE", 7)
+    inputs, weight = torch.randn(5, 8), torch.randn(30, 8)
+    torch.testing.assert_close(products.linear(inputs, weight), inputs @ weight.T)
+
+
 def test_tf32_lasts_for_the_block():
     before = torch.backends.cuda.matmul.fp32_precision
     with products.fast_products(torch.device("cuda"), tf32=True):

@@ -12,6 +12,9 @@ import torch
 # From glibc's malloc.h, each with its default.
 M_TRIM_THRESHOLD, DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
 M_MMAP_MAX, DEFAULT_MMAP_MAX = -4, 65536
+# oneDNN keeps a kernel for each shape that it meets, and no two packs have the same length. By default it keeps 1,024.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+TRIM_EVERY = 16  # steps
 
 
 @contextmanager
@@ -21,7 +24,9 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
     glibc gives each large tensor fresh pages and returns them when it is freed, so every activation is
     paid for again in page faults. Within the block, freed memory stays in the heap, on huge pages.
     """
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    for name, capacity in KERNEL_CACHES.items() if device.type == "cpu" else ():
+        os.environ.setdefault(name, capacity)
+    if not _is_managed(device):
         yield
         return
     libc = ctypes.CDLL(None)
@@ -34,6 +39,16 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
         libc.mallopt(M_MMAP_MAX, DEFAULT_MMAP_MAX)
         libc.mallopt(M_TRIM_THRESHOLD, DEFAULT_TRIM_THRESHOLD)
         libc.malloc_trim(0)
+
+
+def trim_if_due(device: torch.device, step: int) -> None:
+    """Now and then gives back the holes that small, lasting allocations have made too short for a tensor."""
+    if step % TRIM_EVERY == 0 and _is_managed(device):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_managed(device: torch.device) -> bool:
+    return device.type == "cpu" and platform.libc_ver()[0] == "glibc"
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:

@@ -12,12 +12,18 @@ from torch import Tensor, nn
 from sapwood.runtime.device import has_bf16
 
 SMALL = 1 << 16  # under this many numbers in a weight, oneDNN's overhead outweighs its gain
+SLICE = 2048  # rows of a tall weight in one product
 PACKED_SHARE = 1 / 8  # of the machine's memory, the most that goes to a second copy of the weights
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T`, with no gradient. For a weight as large as the head's, oneDNN is a third faster than MKL."""
-    return _onednn(inputs, weight) if inputs.dtype == torch.float32 and _suits_onednn(weight) else inputs @ weight.T
+    """`inputs @ weight.T`, with no gradient. MKL is a quarter faster on a weight as tall as the head's in slices."""
+    if not inputs.is_cpu or inputs.dtype != torch.float32 or _is_slighted_by_mkl():
+        return inputs @ weight.T
+    outputs = inputs.new_empty(len(inputs), len(weight))
+    for rows, columns in zip(weight.split(SLICE), outputs.split(SLICE, 1), strict=True):
+        torch.mm(inputs, rows.T, out=columns)
+    return outputs
 
 
 @contextmanager
