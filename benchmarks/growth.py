@@ -4,7 +4,7 @@
     python benchmarks/growth.py group     # GRPO on a group of 8 replies and of 80
     python benchmarks/growth.py prompt    # DPO on a pair with a prompt of 200 tokens and of 2,000
     python benchmarks/growth.py pair      # one pair of 2 x 4,096 trained tokens, under a vocabulary of 150,000
-    python benchmarks/growth.py steps --data hh-pairs.jsonl   # 128 steps of DPO, each of 4 pairs
+    python benchmarks/growth.py steps --data hh-pairs.jsonl   # 128 steps of DPO, each of 4 pairs, on 10 layers
 
 Rows are random token ids unless `--data` gives them. Each run has a process of its own, and the clock of
 versus_trl.py. Its work is the model FLOPs that it counts.
@@ -19,6 +19,8 @@ import yaml
 from measuring import in_a_process, peak_gb, reward, train
 
 SCALED = ("rows", "group", "prompt")
+WIDE = {"vocab_size": 150_000, "num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 1024}
+WIDE |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 RANDOM = np.random.default_rng(0)
 
 
@@ -30,15 +32,14 @@ def pair(prompt, reply):
     return [{"prompt_ids": ids(prompt), "chosen_ids": ids(reply), "rejected_ids": ids(reply)}]
 
 
-def wide_vocabulary(options):
-    """A random model of two layers, with the tokenizer of `--model`."""
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+def random_model(options, **changes):
+    """`--model` with other sizes and random weights."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 2}
-    config = LlamaConfig(vocab_size=150_000, max_position_embeddings=8192, tie_word_embeddings=True, **sizes)
-    for part in LlamaForCausalLM(config), AutoTokenizer.from_pretrained(options.model):
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model, **changes))
+    for part in model, AutoTokenizer.from_pretrained(options.model):
         part.save_pretrained(options.folder / "model")
-    return str(options.folder / "model")
+    return {"name": str(options.folder / "model")}
 
 
 def settings(options):
@@ -54,9 +55,9 @@ def settings(options):
         return {"method": "dpo", "data": {"train": pair(200 * times, 50), "max_length": 4096}}
     if options.case == "pair":  # the second step holds the optimiser's state too, and has a reference pass
         data = {"train": pair(16, 4096) + pair(16, 4096), "max_length": 8192}
-        return {"method": "dpo", "model": {"name": wide_vocabulary(options)}, "data": data, "train": {"batch_size": 1}}
-    data = {"train": options.data, "limit": 512}
-    return {"method": "dpo", "data": data, "train": {"batch_size": 4, "steps": 128}}
+        return {"method": "dpo", "model": random_model(options, **WIDE), "data": data, "train": {"batch_size": 1}}
+    data, model = {"train": options.data, "limit": 512}, random_model(options, num_hidden_layers=10)
+    return {"method": "dpo", "model": model, "data": data, "train": {"batch_size": 4, "steps": 128}}
 
 
 def run(options):
