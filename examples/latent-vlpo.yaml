@@ -1,5 +1,8 @@
-# The last step of latent.sh: VLPO with the paper's reward and sampling.
-method: vlpo
+# The last step of latent.sh: VLPO with the paper's reward.
+# The task is easy, so it samples more freely than the paper does, and keeps every group that is partly right.
+method:
+  name: vlpo
+  max_accuracy: 0.9
 model: runs/latent/stage-3
 data:
   train: runs/latent/marks/prompts.jsonl
@@ -8,8 +11,6 @@ reward:
   - {name: "examples/latent_reward.py:correct", weight: 0.9}
   - {name: regex, weight: 0.1, options: {pattern: '\\boxed\{.+\}'}}
 rollout:
-  temperature: 0.5
-  top_p: 0.99
   max_new_tokens: 40
 train:
   batch_size: 8

@@ -9,7 +9,7 @@ measure() {
         reward='[examples/latent_reward.py:correct, number]'
 }
 
-python examples/make_marks.py --to $runs/marks --train 96 --held-out 48 --prompts 16
+python examples/make_marks.py --to $runs/marks --train 80 --held-out 48 --prompts 16
 
 # Plain supervised training, for as many epochs as stages 1 and 3 take together.
 measure $base

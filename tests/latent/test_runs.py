@@ -13,6 +13,8 @@ from sapwood.config.data import ImageBudget
 from sapwood.config.root import Config
 from sapwood.errors import SapwoodError
 from sapwood.methods.latent import teacher
+from sapwood.models.load import load
+from sapwood.runtime.device import place
 from sapwood.runtime.latent_record import LatentRecord
 from sapwood.trees.roles import MARKUP
 from sapwood.trees.visibility import Rules
@@ -62,6 +64,16 @@ def test_the_three_stages_and_vlpo_run_in_turn(run, tmp_path, family, adapter):
     assert ids == list(range(size, size + 5))
     if adapter is None:
         assert AutoModelForImageTextToText.from_pretrained(last.output / "model").lm_head.out_features == size + 5
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_new_markup_can_be_ranked_first_and_loads_alike_every_time(tmp_path, tied):
+    base = tiny_vision.save_model(tmp_path, "idefics3", tied=tied)
+    model = Config(**layer(1, {"name": base, "special_tokens": ["<mine>"]})).model
+    first, second = (load(model, place(model)).model.lm_head.weight for _ in range(2))
+    assert torch.equal(first, second)
+    assert (first[-6:-1] @ first.T).argmax(1).tolist() == list(range(len(first) - 6, len(first) - 1))
+    torch.testing.assert_close(first[-1], first[:-6].mean(0))
 
 
 def test_teacher_states_are_cached_by_content(run, staged, cache, tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ from sapwood.runtime import hub
 from sapwood.runtime.device import Placement
 from sapwood.runtime.fetch import fetch
 from sapwood.runtime.origin import ADAPTER_CONFIG, Model, Origin, resolve
+from sapwood.trees.roles import MARKUP
 
 logger = logging.getLogger(__name__)
 
@@ -151,6 +152,19 @@ def _fit_to_tokenizer(base: PreTrainedModel, model: Model) -> None:
         for module in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
             for parameter in module.parameters():
                 parameter[rows:] = parameter[:rows].float().mean(0)
+        _set_markup_apart(base, tokenizer.get_added_vocab(), rows)
     if not base.can_generate() and resolve(model).adapter:
         # An adapter has no config of its own to say which token a classifier skips as padding.
         base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+
+
+def _set_markup_apart(base: PreTrainedModel, added: dict[str, int], rows: int) -> None:
+    """Spreads new latent markup around the mean as the other rows are spread.
+
+    A model must learn to write a block's start, and no state can rank the mean row above all the others.
+    """
+    ids, generator = [added.get(token, 0) for token in MARKUP], torch.Generator().manual_seed(0)
+    modules = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
+    for weight in dict.fromkeys(module.weight for module in modules) if min(ids) >= rows else ():
+        noise = torch.randn(len(ids), weight.shape[1], generator=generator).to(weight.device)
+        weight[ids] += (noise * weight[:rows].float().std(0)).to(weight.dtype)
