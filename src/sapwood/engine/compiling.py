@@ -12,7 +12,7 @@ def compile_layers(layers: list[nn.Module], activation_budget: float) -> None:
     """Layers of a kind share their code, for packs of any length. Attention over packs stays outside it."""
     for layer in layers:
         compiled = torch.compile(layer.forward, dynamic=True)
-        layer.forward = partial(_forward, layer.forward, compiled, activation_budget)  # type: ignore[method-assign]
+        layer.forward = partial(_forward, layer.forward, compiled, activation_budget)
 
 
 def _forward(

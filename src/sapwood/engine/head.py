@@ -46,11 +46,11 @@ class Head:
         return Size.of(self.projection, None)
 
     @property
-    def is_linear(self) -> bool:
-        """Whether the logits are a multiple of `states @ weight.T`, with no hook that expects to see them."""
+    def plain_layer(self) -> nn.Linear | None:
+        """The projection, if the logits are a multiple of `states @ weight.T` and no hook expects to see them."""
         layer = self.projection
         is_hooked = layer._forward_hooks or layer._forward_pre_hooks
-        return is_plain_linear(layer) and layer.bias is None and not (self.softcap or is_hooked)
+        return layer if is_plain_linear(layer) and layer.bias is None and not (self.softcap or is_hooked) else None
 
     def __call__(self, states: Tensor) -> Tensor:
         with self.weights():
@@ -107,22 +107,22 @@ def read_targets(
 
     `slopes` [targets] promises the gradient that one backward pass will bring to `logp`.
     """
-    pairs, restore = np.unique(sources.astype(np.int64) << 32 | tokens, return_inverse=True)
+    pairs, inverse = np.unique(sources.astype(np.int64) << 32 | tokens, return_inverse=True)
     positions = pairs >> 32
     # The backward pass starts with the last chunk, so that one is kept, and is the full one.
     bounds = [0, *range(len(states), 0, -chunk_size)[::-1]] if len(states) else [0, 0]
     firsts = np.searchsorted(positions, bounds).tolist()
     chunks = [Chunk(slice(*a), slice(*b)) for a, b in zip(pairwise(bounds), pairwise(firsts), strict=True)]
-    rows, columns, restore = (send(each, states.device) for each in (positions, pairs & 0xFFFFFFFF, restore))
+    rows, columns, restore = (send(each, states.device) for each in (positions, pairs & 0xFFFFFFFF, inverse))
     FLOPS.total += head.size.flops(len(states))
-    if statistics or not head.is_linear:
+    if statistics or (layer := head.plain_layer) is None:
         results = _read_by_autograd(head, states, rows, columns, chunks, temperature, list(statistics.values()))
         return dict(zip(["logp", *statistics], results.index_select(1, restore), strict=True))
     slopes = None if slopes is None else slopes.new_zeros(len(pairs)).index_add_(0, restore, slopes)
     banned = dict.fromkeys(head.banned, BANNED_LOGIT / head.scale)
     reading = Reading(rows, columns, chunks, head.scale / temperature, banned, slopes)
     with head.weights():
-        return {"logp": read_fused(states, head.projection.weight, reading).index_select(0, restore)}
+        return {"logp": read_fused(states, layer.weight, reading).index_select(0, restore)}
 
 
 def _read_by_autograd(

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import TypeGuard
 
 import psutil
 import torch
@@ -44,7 +45,7 @@ def packed_weights(parts: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def is_plain_linear(module: nn.Module) -> bool:
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether it is `nn.Linear` itself, not adapted, quantised, split among processes or moved between devices."""
     return type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
 
@@ -77,7 +78,7 @@ def _is_slighted_by_mkl() -> bool:
     """MKL, which is torch's default, leaves AVX-512 unused on AMD's processors. oneDNN uses it."""
     if not (torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
         return False
-    return "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
