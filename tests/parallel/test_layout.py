@@ -17,7 +17,7 @@ GIB = 1 << 30
 
 @pytest.fixture(autouse=True)
 def as_the_first_process(monkeypatch):
-    monkeypatch.setattr(Processes, "first", lambda self, action: action())
+    monkeypatch.setattr(Processes, "everywhere", lambda self, action: [action()])
 
 
 def lay_out(settings, count=4):
@@ -70,6 +70,14 @@ def test_the_size_is_read_from_the_config(settings, monkeypatch):
     for memory, expected in ((needed + 1, 1), (needed - 1, 2), (1, 4)):
         monkeypatch.setattr(layout, "_memory", lambda placement, memory=memory: memory)
         assert lay_out(settings()).settings.shard == expected
+
+
+@pytest.mark.parametrize(("context", "shard", "width"), [(1, 4, 4), (2, 2, 4), (4, 1, 4)])
+def test_a_model_that_does_not_fit_is_sharded_over_its_context_too(context, shard, width, settings, monkeypatch):
+    monkeypatch.setattr(layout, "_parameters", lambda config, model: 8 * 10**9)
+    monkeypatch.setattr(layout, "_memory", lambda placement: 80 * GIB)
+    processes = lay_out(settings({"parallel": {"context": context}}), 8)
+    assert (processes.settings.shard, processes.width) == (shard, width)
 
 
 @pytest.mark.parametrize("seed", range(20))

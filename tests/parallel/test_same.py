@@ -10,7 +10,7 @@ import sapwood
 from sapwood.training import layout
 from tests import steps
 from tests.parallel.launch import train_on
-from tests.tiny import save_model
+from tests.tiny import make_model, make_tokenizer, save_model
 
 SFT, LORA = {"method": "sft"}, {"adapter": {"type": "lora", "r": 2}}
 ONLINE = {"reward": steps.varied, "rollout": {"group_size": 3, "max_new_tokens": 5, "log_groups": 9}}
@@ -72,6 +72,7 @@ CASES = {
     "replicas-by-shards": (4, {"shard": 2}),
     "shards-by-tensor": (4, {"shard": 2, "tensor": 2}, SFT),
     "shards-by-context": (4, {"shard": 2, "context": 2}),
+    "context-that-shards": (2, {"context": 2, "keep_gathered": True}, REPLIES),
     "context-by-tensor": (4, {"context": 2, "tensor": 2}, SFT),
 }
 
@@ -103,8 +104,25 @@ def offloading(settings):
     return sapwood.train(settings)
 
 
-def test_offloading_takes_the_same_steps(settings):
-    check(settings, 2, {"shard": 2, "offload": True}, action=offloading)
+@pytest.mark.parametrize("count", [1, 2])
+def test_offloading_takes_the_same_steps(count, settings):
+    check(settings, count, {"shard": count, "offload": True}, action=offloading)
+
+
+def test_an_adapter_in_bf16_on_a_float32_base_shards_and_resumes_unsharded(settings):
+    layers = PPO, LORA, {"model": {"precision": "bf16", "special_tokens": ["<new>"]}}
+    train_on(2, settings(*layers, {"parallel": {"shard": 2}, "train": {"steps": 1}}))
+    assert sapwood.train(settings(*layers, {"train": {"steps": 2}})).metrics[-1]["step"] == 2
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("llama", []), ("llama", ["<new>"]), ("gemma2", [])])
+def test_files_in_bf16_train_in_float32_as_they_do_unsharded(family, tokens, settings, tmp_path):
+    """Gemma keeps its embeddings' scale in the type that it is loaded in."""
+    make_model(family, head_dim=8).bfloat16().save_pretrained(tmp_path / family)
+    make_tokenizer().save_pretrained(tmp_path / family)
+    layers = SFT, {"model": {"name": str(tmp_path / family), "special_tokens": tokens}}
+    run = train_on(2, settings(*layers, {"parallel": {"shard": 2}}))
+    assert_alike(run, sapwood.train(settings(*layers, output="alone")), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("adapter", [{}, LORA])

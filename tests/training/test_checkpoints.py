@@ -1,5 +1,7 @@
 """Which checkpoints are kept, and forks from them."""
 
+import errno
+
 import pytest
 import torch
 import yaml
@@ -8,6 +10,7 @@ from safetensors.torch import load_file
 import sapwood
 from sapwood import SapwoodError
 from sapwood.training import checkpoints
+from sapwood.training.folder import RunFolder
 from tests import steps
 from tests.tiny import save_model
 from tests.training.test_loop import column, weights
@@ -73,7 +76,7 @@ def test_a_fork_with_the_same_settings_is_the_same_run(layer, train):
     layers = HELD_OUT, {"train": {"steps": 5, "eval_every": 1, "checkpoint_every": 2, "keep_checkpoints": 9}}, layer
     parent = train(*layers)
     fork = train(*layers, {"train": {"from": parent.output / "checkpoints/step-00000002"}}, output="fork")
-    assert steps.untimed(fork.metrics) == steps.untimed(parent.metrics) and kept(fork) == [4, 5]
+    assert steps.untimed(fork.metrics) == steps.untimed(parent.metrics) and kept(fork) == [2, 4, 5]
     (saved,) = (path.name for path in (fork.output / "model").glob("*model.safetensors"))
     assert (fork.output / "model" / saved).read_bytes() == (parent.output / "model" / saved).read_bytes()
 
@@ -85,11 +88,64 @@ def test_a_fork_takes_any_settings_and_then_needs_no_parent(train, tmp_path):
     layers = {"method": "sft", "data": rows, "train": changed}
     unbroken = train(layers, {"train": {"steps": 6}}, output="unbroken")
     fork = train(layers, {"train": {"steps": 4}}, output="fork")
-    assert column(fork, "learning_rate")[3:] == [5e-4] and fork.metrics[:3] == parent.metrics
+    assert column(fork, "step") == [4] and column(fork, "learning_rate") == [5e-4]
     parent.output.rename(tmp_path / "gone")
     saved = yaml.safe_load((fork.output / "config.yaml").read_bytes())
     assert saved["train"]["from"] == str(parent.output)
     assert_same(sapwood.train(steps.settings(saved, {"train": {"steps": 6}})), unbroken)
+
+
+def test_a_fork_of_another_method_is_measured_anew_and_has_its_own_kl(train):
+    parent = train(HELD_OUT, {"train": PLATEAU})
+    rl = PPO, {"method": {"kl_target": None, "kl_horizon": 10_000}}
+    fork = train(HELD_OUT, *rl, {"train": {"from": parent.output, "steps": 4}}, output="fork")
+    assert [(line["step"], "eval_reward" in line) for line in fork.metrics] == [(3, True), (4, False), (4, True)]
+    again = train(*rl, {"method": {"kl_coefficient": 0.5}, "train": {"from": fork.output, "steps": 5}}, output="again")
+    assert column(fork, "kl_coefficient") == [0.1] and column(again, "kl_coefficient") == [0.5]
+
+
+def test_a_killed_fork_does_not_follow_its_parent(train, monkeypatch):
+    fork = {"train": {"from": train().output, "steps": 6, "learning_rate": 1e-5}}
+    unbroken = train(fork, output="unbroken")
+    after_step(monkeypatch, 5, crash)
+    with pytest.raises(Crash):
+        train(fork, output="fork")
+    train({"train": {"steps": 5}})
+    assert_same(train(fork, output="fork"), unbroken)
+
+
+def test_a_fork_cannot_rescale_an_adapter(train):
+    parent = train({"adapter": {"type": "lora", "alpha": 2}})
+    with pytest.raises(SapwoodError, match="adapter's lora_alpha"):
+        train({"adapter": {"type": "lora", "alpha": 64}, "train": {"from": parent.output, "steps": 4}}, output="fork")
+
+
+@pytest.mark.parametrize("unreadable", ["step-00000003/policy", ".partial/policy"])
+def test_a_failure_to_read_destroys_no_checkpoint(unreadable, train, monkeypatch):
+    run, digest = train({"train": {"checkpoint_every": 1}}), checkpoints.file_digest
+
+    def stale(path):
+        if unreadable in str(path):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return digest(path)
+
+    monkeypatch.setattr(checkpoints, "file_digest", stale)
+    with pytest.raises(SapwoodError, match="Stale file handle"):
+        train({"train": {"steps": 6}})
+    assert kept(run) == [2, 3]
+
+
+def test_a_step_whose_line_could_not_be_written_is_run_again(train, monkeypatch):
+    append = RunFolder.append
+
+    def full(folder, metrics, samples):
+        monkeypatch.setattr(RunFolder, "append", append)
+        raise SapwoodError("No space left.")
+
+    after_step(monkeypatch, 1, lambda: monkeypatch.setattr(RunFolder, "append", full))
+    with pytest.raises(SapwoodError, match="No space"):
+        train()
+    assert column(train(), "step") == [1, 2, 3]
 
 
 def test_a_fork_that_cannot_fit_is_refused_and_leaves_no_folder(train, tmp_path):

@@ -21,10 +21,6 @@ class ParallelSettings(Section):
     timeout: PositiveFloat = 1800
     """Seconds that a process waits for the others before the run ends."""
 
-    @property
-    def splits_weights(self) -> bool:
-        return (self.shard or 1) * self.tensor > 1 or self.offload
-
     @model_validator(mode="after")
     def _take_effect(self) -> Self:
         if self.shard == 1:

@@ -27,7 +27,7 @@ class Team:
     def of(cls, model: PreTrainedModel, placement: Placement, processes: Processes, *, full: bool) -> "Team":
         """Lays `model` over the processes. It is `full` if its own weights are to be trained."""
         settings, context = processes.settings, None
-        shards = Shards(model, placement, processes, full=full) if settings.splits_weights else None
+        shards = Shards(model, placement, processes, full=full) if processes.splits_weights else None
         if settings.context > 1:
             mesh = processes.mesh(share=processes.shares, context=settings.context, tensor=settings.tensor)
             context = mesh["context"].get_group()

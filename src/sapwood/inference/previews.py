@@ -31,7 +31,8 @@ class _Silence:
 def previews(config: Config, data: Prepared, policy: Scorer) -> list[dict[str, Any]]:
     """Greedy, so no random state moves. A failure gives a warning and no replies."""
     count = _count(config, data)
-    # A sharded model may not fit in one process.
+    if config.log.samples and count and policy.runner.team.shards:
+        logger.warning("log.samples gives no replies, because a sharded model may not fit in one process.")
     if not count or policy.runner.team.shards:
         return []
     try:

@@ -25,10 +25,10 @@ Result = TypeVar("Result")
 
 def loading_placement(model: Model, placement: Placement, processes: Processes, *, has_adapter: bool) -> Placement:
     """Where to load a model that is to run at `placement`. One that will be sharded is only mapped from its files."""
-    if not processes.settings.splits_weights:
+    if not processes.splits_weights:
         return placement
-    # peft rounds an adapter's weights to the type of the base, which must not be coarser than the run's.
-    if (has_adapter or resolve(model).adapter) and load_config(model).dtype not in (torch.float32, placement.dtype):
+    # peft gives an adapter's weights the type of the base, so that must be the run's already.
+    if (has_adapter or resolve(model).adapter) and load_config(model).dtype != placement.dtype:
         return replace(placement, device=torch.device("cpu"))
     return replace(placement, mapped=True)
 
@@ -54,9 +54,7 @@ class Shards:
     def __init__(self, model: PreTrainedModel, placement: Placement, processes: Processes, *, full: bool) -> None:
         self.dtype, self._device, self._is_full = placement.dtype, placement.device, full
         self.is_held = self._is_running = False
-        settings = processes.settings
-        assert settings.shard is not None
-        width = settings.shard * settings.context if settings.shard > 1 else 1
+        settings, width = processes.settings, processes.width
         mesh = processes.mesh(replica=processes.count // width // settings.tensor, shard=width, tensor=settings.tensor)
         decoder = model.get_decoder()
         layers = {name: each for name, each in decoder.named_modules() if isinstance(each, GradientCheckpointingLayer)}
@@ -133,8 +131,8 @@ class Shards:
         for unit in self._units:
             unit.unshard()
         try:
-            yield
             self._fill_gradients(None)
+            yield
         except BaseException:
             self._hold(False)
             self.release()

@@ -34,6 +34,11 @@ class Processes:
     count: int = 1
     settings: ParallelSettings = ParallelSettings()  # noqa: RUF009
     device_type: str = "cpu"
+    width: int = 1  # the processes that each weight is sharded over
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.width * self.settings.tensor > 1 or self.settings.offload
 
     @property
     def peers(self) -> int:
@@ -49,8 +54,7 @@ class Processes:
         return self.count // self.peers
 
     def describe(self) -> str:
-        shard = self.settings.shard or 1
-        degrees = {"replicas": self.shares // shard, "shards": shard}
+        degrees = {"replicas": self.shares // (self.settings.shard or 1), "shards": self.width}
         degrees |= {key: degree for key in ("context", "tensor") if (degree := getattr(self.settings, key)) > 1}
         return f"{self.count} processes: {', '.join(f'{key} {degree}' for key, degree in degrees.items())}."
 
@@ -81,7 +85,9 @@ class Processes:
 
     def deal(self, items: Sequence[Item], action: Callable[[Sequence[Item]], Sequence[Result]]) -> list[Result]:
         """`action(items)`, which gives a result for each item, with each share doing a part of them."""
-        own = items[self.share :: self.shares]
+        # Processes that split a layer can only run it together.
+        is_needed = self.settings.tensor > 1 or self.rank % self.peers == 0
+        own = items[self.share :: self.shares] if is_needed else ()
         parts = self.everywhere(lambda: action(own) if own else ())[:: self.peers]
         return [parts[index % self.shares][index // self.shares] for index in range(len(items))]
 
@@ -120,12 +126,12 @@ def joined(settings: ParallelSettings, device: torch.device) -> Iterator[Process
     """Joins the other processes, if there are any. When one of them fails, all end with its message."""
     rank, count = _launched()
     _check_degrees(settings, count)
-    if count == 1:
+    if count == 1 and not settings.offload:
         yield Processes(settings=settings, device_type=device.type)
         return
     is_ours = not dist.is_initialized()
     if is_ours:
-        _connect(settings, device)
+        _connect(settings, device, alone=count == 1)
     try:
         yield Processes(rank, count, settings, device.type)
     except SharedError:
@@ -153,10 +159,12 @@ def _check_degrees(settings: ParallelSettings, count: int) -> None:
         )
 
 
-def _connect(settings: ParallelSettings, device: torch.device) -> None:
+def _connect(settings: ParallelSettings, device: torch.device, *, alone: bool) -> None:
+    """FSDP, which does the offloading, needs a group even of one."""
+    place: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     try:
-        dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout))
+        dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout), **place)
     except (RuntimeError, ValueError) as error:
         raise SapwoodError(
             f"The processes could not reach each other: {first_line(error)}. "

@@ -7,8 +7,9 @@ torch's distributed checkpoint in its safetensors form. Either loads on any numb
 import json
 import logging
 import shutil
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,8 @@ def save(root: Path, state: State, optimizers: Mapping[str, Optimizer], processe
             return draft
 
         def end(checksums: dict[str, str | None]) -> None:
+            if None in checksums.values():
+                raise SapwoodError(f"Some processes cannot see {root}. Set output to a folder that all nodes share.")
             with writing(folder):
                 (draft / "checksums.json").write_text(json.dumps(checksums))
             stack.close()
@@ -108,10 +111,9 @@ def read(folder: Path, processes: Processes = ALONE) -> State | None:
     """The state of the checkpoint in `folder`, or None if any of its files is missing or damaged."""
 
     def listed() -> dict[str, str]:
-        try:
+        with _reading(folder), suppress(ValueError, TypeError):
             return dict(json.loads((folder / "checksums.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+        return {}
 
     expected = processes.first(listed)
     if "state.json" not in expected or _checksums(folder, list(expected), processes) != expected:
@@ -121,12 +123,22 @@ def read(folder: Path, processes: Processes = ALONE) -> State | None:
 
 def _checksums(folder: Path, files: Sequence[str], processes: Processes) -> dict[str, str | None]:
     def checksum(file: str) -> str | None:
-        try:
+        with _reading(folder):
             return file_digest(folder / file)
-        except OSError:
-            return None
+        return None
 
     return dict(zip(files, processes.deal(files, lambda own: list(map(checksum, own))), strict=True))
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """A missing file is damage, and only ends the block. Any other failure may pass, so it condemns nothing."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        pass
+    except OSError as error:
+        raise SapwoodError(f"Cannot read {folder}: {error.strerror}. Check its file system, and run again.") from error
 
 
 def load(folder: Path, name: str, optimizer: Optimizer) -> None:
@@ -135,7 +147,9 @@ def load(folder: Path, name: str, optimizer: Optimizer) -> None:
         reader = dcp.HuggingFaceStorageReader(str(folder / name))
         stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
         tensors = {key: optimizer.blank(key, entry.size, entry.properties.dtype) for key, entry in stored.items()}
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
     else:
         tensors = load_file(folder / f"{name}.safetensors")
     try:

@@ -95,11 +95,11 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
             self._acquire()
             self._check_free()  # another run may have come and gone while this one loaded
+        for draft in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:  # they may fill the disk
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         self.write_status(status)
         with atomic(self._settings) as draft:
             draft.write_text(yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
-        for draft in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         logs: dict[Path, Iterable[Line]] = {
             log: _entries(log) for log in (self._metrics, self._samples) if log.exists()
         }

@@ -31,22 +31,25 @@ def lay_out(config: Config, placement: Placement, processes: Processes) -> Proce
         obstacle = "Quantised weights"
     elif config.train.optimizer != "adamw" and not has_adapter:
         obstacle = f"The state of {config.train.optimizer}"
-    shard = settings.shard
-    if shard is None and (obstacle or processes.shares == 1):
-        shard = 1
-    elif shard is None:
-        needed = bytes_needed(config, _parameters(config, model), placement.dtype, has_adapter) / processes.peers
-        least = 2 if settings.keep_gathered else 1
-        shard = processes.first(lambda: fewest_shards(needed, _memory(placement), processes.shares, least))
+    shard, width = settings.shard or 1, 1
+    if shard > 1:
+        width = shard * settings.context
+    elif settings.shard is None and obstacle is None and processes.count > settings.tensor:
+        needed = bytes_needed(config, _parameters(config, model), placement.dtype, has_adapter) / settings.tensor
+        memory = min(processes.everywhere(lambda: _memory(placement)))
+        if needed > STATE_SHARE * memory or settings.keep_gathered:
+            least = 1 if settings.context > 1 else 2
+            shard = fewest_shards(needed / settings.context, memory, processes.shares, least)
+            width = shard * settings.context
     asked = {"shard": shard > 1, "tensor": settings.tensor > 1, "offload": settings.offload}
     asked["keep_gathered"] = settings.keep_gathered
     if obstacle and (key := next(filter(asked.get, asked), None)):
         raise SapwoodError(f"{obstacle} cannot be split. Remove parallel.{key}: each process then holds it all.")
-    if settings.keep_gathered and shard == 1:
+    if settings.keep_gathered and width == 1:
         raise SapwoodError("parallel.keep_gathered would have no effect, because nothing is sharded. Remove it.")
     _check_offload(config, placement)
     _check_splitting(config, model.get_text_config(), has_adapter)
-    return replace(processes, settings=settings.model_copy(update={"shard": shard}))
+    return replace(processes, settings=settings.model_copy(update={"shard": shard}), width=width)
 
 
 def _check_offload(config: Config, placement: Placement) -> None:
@@ -61,6 +64,8 @@ def _check_splitting(config: Config, text: PreTrainedConfig, has_adapter: bool) 
         raise SapwoodError(
             f"{config.method.name} takes neither parallel.tensor nor parallel.context. Use parallel.shard."
         )
+    if tensor * context > 1 and config.train.compile:
+        raise SapwoodError("train.compile takes neither parallel.tensor nor parallel.context. Remove one of them.")
     if tensor > 1:
         if has_adapter:
             raise SapwoodError(

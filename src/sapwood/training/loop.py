@@ -57,7 +57,7 @@ class Loop:
         with deferred_signals() as stop:
             for step in self.listener.track("Training", range(self.step + 1, steps + 1), steps, self.step):
                 with self.saving_on_failure():
-                    self.evaluate_if_due()  # at step 0, or where a stopped run had not got to it
+                    self.evaluate_if_due()  # at the start, or where a stopped run had not got to it
                     is_traced = step == self.config.train.profile_step and self.processes.rank == 0
                     with tracing(self.folder.path) if is_traced else nullcontext():
                         self.train_step(step)
@@ -110,9 +110,9 @@ class Loop:
         metrics |= tally.means()
         finite = math.isfinite(metrics["loss"] + sum(sum(norm.values()) for norm in norms))
         self.non_finite_steps = 0 if finite else self.non_finite_steps + 1
-        self.step, self.is_mid_step = step, False
         self.method.observe(metrics)
         self.log(metrics, work.samples)
+        self.step, self.is_mid_step = step, False  # a step with no line must not be saved
         if self.non_finite_steps >= min(MOST_NON_FINITE_STEPS, self.batches.steps):
             raise SapwoodError(
                 f"The loss or gradient was not finite in the {self.non_finite_steps} steps up to step {step}, "
@@ -150,7 +150,7 @@ class Loop:
     @torch.no_grad()
     def evaluate_if_due(self) -> None:
         every, count = self.config.train.eval_every, self.batches.held_out_count
-        due = self.step in (0, self.batches.steps) or self.batches.is_due(every, self.step)
+        due = not self.held_out or self.step == self.batches.steps or self.batches.is_due(every, self.step)
         if not (due and count) or self.is_measured:
             return
         tally = Tally()

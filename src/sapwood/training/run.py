@@ -21,6 +21,7 @@ from sapwood.methods.base import Context, Method
 from sapwood.models.shards import local
 from sapwood.runtime.device import Placement, place
 from sapwood.runtime.heap import reusing_memory
+from sapwood.runtime.origin import resolve
 from sapwood.runtime.processes import Processes, joined
 from sapwood.runtime.products import fast_products
 from sapwood.training import settings
@@ -94,6 +95,11 @@ def _prepare(config: Config, processes: Processes) -> Prepared:
     data = prepare_data(config)
     if len(set(processes.everywhere(lambda: data.fingerprint))) > 1:
         raise SapwoodError("The processes read different rows. Give every node the same data files and tokenizer.")
+    shared = config.model_dump(mode="json", include={"method", "adapter", "train", "rollout", "parallel"})
+    if any(other != shared for other in processes.everywhere(lambda: shared)):
+        raise SapwoodError("The processes have different settings. Start every node with the same command and file.")
+    if processes.count > 1 and len(set(processes.everywhere(lambda: resolve(config.model).commit))) > 1:
+        raise SapwoodError(f"The nodes hold different commits of {config.model.name}. Set model.revision.")
     if not data.eval and config.train.keep_best:
         raise SapwoodError("train.keep_best needs held-out rows. Set data.eval or data.eval_fraction.")
     if not data.eval and config.train.eval_every not in (None, TrainSettings().eval_every):
@@ -142,7 +148,9 @@ def _begin(loop: Loop, data: Prepared, start: Start) -> None:
     earlier = processes.first(lambda: folder.saved and folder.status().steps)
 
     def begin() -> list[dict[str, Any]]:
-        folder.begin(settings.record(config), Status(data.fingerprint, steps), start.step, start.history())
+        assert config.method is not None
+        history = start.history(config.method.name, data.fingerprint)
+        folder.begin(settings.record(config), Status(data.fingerprint, steps), start.step, history)
         loop.discard_later_checkpoints()
         return list(filter(is_held_out, folder.metrics()))
 
@@ -154,6 +162,7 @@ def _begin(loop: Loop, data: Prepared, start: Start) -> None:
     if processes.count > 1:
         loop.listener.note(processes.describe())
     if start.is_fork:
+        loop.checkpoint()  # from here on it needs no parent, which may move on or prune that checkpoint
         loop.listener.note(f"Forked from {start.folder}.")
     if earlier and earlier < steps:
         rate = loop.schedule.factor(start.step + 1) * loop.optimizers["policy"].peak_rate

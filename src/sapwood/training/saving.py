@@ -27,7 +27,7 @@ def save_models(loop: Loop, data: Prepared) -> None:
     checkpoints.load(checkpoint, "policy", optimizer)
     _save(loop.method.policy, data, folder.best)
     loop.listener.note(f"Step {best:,} has the best {loop.config.train.keep_best}. Its model is in {folder.best}.")
-    if best_step(loop.config.train, loop.held_out, (0, best)) == 0:
+    if best_step(loop.config.train, loop.held_out, (loop.held_out[0]["step"], best)) != best:
         logger.warning("By train.keep_best, no step was better than the model that the run started from.")
 
 

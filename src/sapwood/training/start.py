@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sapwood.config.load import read_file
 from sapwood.errors import SapwoodError
 from sapwood.methods.base import Method
+from sapwood.models.adapter import Adapter
 from sapwood.models.identity import architecture
 from sapwood.runtime.processes import Processes
 from sapwood.training import checkpoints
@@ -17,6 +19,7 @@ from sapwood.training.optimizer import Optimizer
 logger = logging.getLogger(__name__)
 
 BASE = "the base's weights"
+SCALES = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Start:
     @classmethod
     def find(cls, run: RunFolder, fork: str | None, steps: int, processes: Processes) -> "Start":
         if state := checkpoints.latest(run.checkpoints, processes):
+            status = processes.first(run.status)
+            if status.finished and state.step < status.steps:
+                logger.warning("The newest checkpoint is of step %d, so the steps after it are run again.", state.step)
             return cls(state, checkpoints.folder_of(run.checkpoints, state.step))
         if processes.first(run.model.exists):
             raise SapwoodError(
@@ -69,9 +75,18 @@ class Start:
         """The key that the reference's weights must have."""
         return None if self.is_fork else self.state.reference
 
-    def history(self) -> list[dict[str, Any]]:
-        """The metrics that a fork takes over, which an adaptive schedule follows."""
-        return RunFolder(self.folder.resolve().parent.parent).metrics() if self.folder and self.is_fork else []
+    def history(self, method: str, data: str) -> list[dict[str, Any]]:
+        """The metrics that a fork takes over, for an adaptive schedule to follow, if they measure the same thing."""
+        if self.folder is None or not self.is_fork:
+            return []
+        parent = RunFolder(self.folder.resolve().parent.parent)
+        try:
+            is_alike = (
+                parent.status().data == data and read_file(parent.path / "config.yaml")["method"]["name"] == method
+            )
+        except (OSError, SapwoodError):  # the checkpoint was copied out of its run
+            return []
+        return parent.metrics() if is_alike else []
 
     def restore(self, method: Method, optimizers: Mapping[str, Optimizer]) -> None:
         if self.folder is None:
@@ -97,8 +112,13 @@ class Start:
 
 
 def architectures(method: Method) -> dict[str, dict[str, Any]]:
+    """For each model, all that gives its trained weights their meaning."""
+    return {name: architecture(t.scorer.runner.model) | _of_adapter(t.adapter) for name, t in method.trainees.items()}
+
+
+def _of_adapter(adapter: Adapter | None) -> dict[str, Any]:
+    if adapter is None:
+        return {BASE: None}
+    config = adapter.config.to_dict()
     # A checkpoint holds an adapter alone, so the weights under it must stay as they were too.
-    return {
-        name: architecture(each.scorer.runner.model) | {BASE: each.adapter and each.adapter.base_key}
-        for name, each in method.trainees.items()
-    }
+    return {BASE: adapter.base_key} | {f"the adapter's {key}": config[key] for key in SCALES if key in config}

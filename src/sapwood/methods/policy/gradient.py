@@ -168,5 +168,6 @@ class PolicyGradient(Method):
         return {"kl_coefficient": self.anchor.coefficient if self.anchor else 0.0}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        if self.anchor:
+        # A fork may come from any method, and a fixed coefficient is the settings' to give.
+        if self.anchor and self.settings.kl_target and state.get("kl_coefficient"):
             self.anchor.coefficient = state["kl_coefficient"]

@@ -77,7 +77,7 @@ class VLPO(PolicyGradient):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
-        self._shortest = dict(state["shortest_correct"])
+        self._shortest = dict(state.get("shortest_correct", {}))
 
 
 def _is_correct(reply: Scored) -> bool:
