@@ -4,6 +4,7 @@ For attention they trade tokens for heads, so that each runs the whole pack's at
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Piece:
             if (repeats := count // math.gcd(count, key.shape[1])) > 1:
                 key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
             if layer.sinks is not None:
-                layer = Layer(**vars(layer) | {"sinks": layer.sinks.chunk(count)[rank]})
+                layer = replace(layer, sinks=layer.sinks.chunk(count)[rank])
             query, key, value = (
                 self._exchange(states.unflatten(1, (count, -1)).transpose(0, 1)).flatten(0, 1)[self._real]
                 for states in (query, key, value)

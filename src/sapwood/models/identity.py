@@ -27,7 +27,12 @@ class Fingerprint:
 def fingerprint(model: PreTrainedModel, adapter: Adapter | None = None, shards: Shards | None = None) -> Fingerprint:
     weights = weights_key(model, shards)
     config = json.dumps(architecture(model), sort_keys=True)
-    return Fingerprint(weights, digest(weights, config, adapter.describe() if adapter else "", model.device.type))
+    device = "cuda, tf32" if model.device.type == "cuda" and _is_tf32() else model.device.type
+    return Fingerprint(weights, digest(weights, config, adapter.describe() if adapter else "", device))
+
+
+def _is_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def weights_key(module: nn.Module, shards: Shards | None = None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -81,8 +81,8 @@ class Shards:
                 ignored_params=kept,
             )
         # By default a layer prefetches whatever ran before it, which after sampling differs among the processes.
-        for earlier, unit in pairwise([self._root, *self._units]):
-            unit.set_modules_to_backward_prefetch([earlier])
+        for earlier, later in pairwise([self._root, *self._units]):
+            later.set_modules_to_backward_prefetch([earlier])
         self._root(lambda: None)  # FSDP takes the first module that it sees run for the root
         self.release()
 
@@ -192,9 +192,13 @@ def _optional_names(model: PreTrainedModel) -> set[str]:
 
 def whole(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every process must ask for it."""
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return (
+        cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
+        if isinstance(tensor, DTensor)
+        else tensor
+    )
 
 
 def local(tensor: Tensor) -> Tensor:
     """This process's part of a tensor that may be sharded, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor

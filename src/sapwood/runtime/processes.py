@@ -76,7 +76,7 @@ class Processes:
 
     def first(self, action: Callable[[], Result]) -> Result:
         """The first process alone does `action`, and all get its result."""
-        results: list[Any] = self.everywhere(action if self.rank == 0 else lambda: None)  # type: ignore[arg-type]
+        results: list[Any] = self.everywhere(action if self.rank == 0 else lambda: None)
         return results[0]
 
     def gather(self, value: Result) -> list[Result]:

@@ -15,6 +15,7 @@ from sapwood.engine.check import is_sound
 from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.inference.held_out import ReplyMetrics
 from sapwood.methods.base import Method, Term, Work
+from sapwood.runtime.heap import trim_if_due
 from sapwood.runtime.meter import Meter
 from sapwood.runtime.processes import Processes, SharedError
 from sapwood.runtime.seeds import derive
@@ -62,6 +63,7 @@ class Loop:
                     with tracing(self.folder.path) if is_traced else nullcontext():
                         self.train_step(step)
                     self.evaluate_if_due()
+                trim_if_due(self.method.policy.scorer.device, step)
                 signal = stop.agree(self.processes)
                 if signal or (step < steps and self.batches.is_due(every, step)) or self.is_best():
                     self.checkpoint()

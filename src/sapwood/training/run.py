@@ -111,8 +111,8 @@ def _has_finished(folder: RunFolder, data: Prepared, steps: int) -> bool:
     status = folder.status()
     if status.data != data.fingerprint:
         raise SapwoodError(
-            f"The rows of data.train or data.eval, or their tokens, are not those that the run in {folder.path} "
-            "started with. Restore them to resume, or set another output."
+            f"The rows of data.train or data.eval, or their tokens or images, are not those that the run in "
+            f"{folder.path} started with. Restore them to resume, or set another output."
         )
     if steps < status.steps:
         raise SapwoodError(

@@ -119,7 +119,8 @@ def resumed(config: Config, saved: Mapping[str, Any], output: Path) -> Config:
             given["train"]["steps"] = None
         # The layout belongs to the launch, which may have another number of processes.
         config = Config(**merge({**saved, "parallel": {}}, given))
-        changes = list(_changes(*(each.model_dump(mode="json", by_alias=True) for each in (before, config))))
+        old, new = (each.model_dump(mode="json", by_alias=True) for each in (before, config))
+        changes = list(_changes(old, new))
         if config.train.schedule in ADAPTIVE and config.train.eval_every != before.train.eval_every:
             changes.append(f"train.eval_every, which the {config.train.schedule} schedule follows")
     if changes:
