@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import torch
@@ -81,7 +80,7 @@ class Shards:
                 ignored_params=kept,
             )
         # By default a layer prefetches whatever ran before it, which after sampling differs among the processes.
-        for earlier, later in pairwise([self._root, *self._units]):
+        for earlier, later in zip([self._root, *self._units], self._units, strict=False):
             later.set_modules_to_backward_prefetch([earlier])
         self._root(lambda: None)  # FSDP takes the first module that it sees run for the root
         self.release()
