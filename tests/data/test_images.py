@@ -84,6 +84,11 @@ def test_every_spelling_gives_the_same_row(qwen, here):
         {"messages": [user("q"), assistant("a")], "image": ONE},
         {"conversations": [{"from": "human", "value": "<image>q"}, {"from": "gpt", "value": "a"}], "image": "one.png"},
         {"prompt": "q", "completion": "a", "Image": content},
+        chat(Path("one.png")),
+        {"question": "q", "answer": "a", "images": [here / "one.png"]},
+        {"messages": [user("q", images=[uri.partition(",")[2]]), assistant("a", images=None)]},
+        {"messages": [user("<image>q", image="one.png"), assistant("a", images=[])]},
+        {"messages": [user([image(), text("q")], images=[ONE]), assistant("a")]},
     ]
     prepared = load(qwen, rows)
     assert len(prepared.train) == len(rows) and len({tuple(marked(prepared, each)) for each in prepared.train}) == 1
@@ -220,11 +225,38 @@ def test_a_rotated_pil_image_is_turned_once(qwen):
         ({"question": "<image><image>", "answer": "a", "image": "one.png"}, "1 image, but the row has 2 empty"),
         ({**chat("one.png"), "image": "one.png"}, "data.columns.images=null"),
         ({"input_ids": [5, 6], "image": "one.png"}, "tokenised already"),
+        ({"question": "q", "answer": "a", "image": {"file_name": "one.png"}}, "an object with 'file_name'"),
+        ({"question": "q", "answer": "a", "images": [{"image": {"src": "one.png"}}]}, "an object with 'src'"),
+        ({"messages": [user("<image><image>", image="one.png"), assistant("a")]}, "its message has 2 empty places"),
+        ({"messages": [user([{"image": "one.png", "text": "q"}]), assistant("a")]}, "both text and an image"),
+        ({"messages": [user([text("q") | {"image": "one.png"}]), assistant("a")]}, "both text and an image"),
     ],
 )
 def test_a_bad_image_is_named_with_its_row(row, message, qwen, here):
     with pytest.raises(SapwoodError, match=rf"data\.train, row 2: .*{message}"):
         load(qwen, [chat("one.png"), row])
+
+
+@pytest.mark.parametrize("column", ["image_path", "image_url", "img", "decoded_image"])
+def test_a_column_of_images_that_is_not_read_is_named(column, qwen, tiny_model, here, caplog):
+    rows = [{"question": "q", "answer": "a", "image": {"bytes": None, "path": None}, column: "one.png"}]
+    load(tiny_model, rows), load(qwen, [*rows, chat(ONE)])
+    load(qwen, rows, columns={"images": column}), load(qwen, rows, columns={"images": None})
+    assert not caplog.text
+    load(qwen, rows)
+    assert f"data.columns.images={column};" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["max_pixels", "resized_height", "resized_width"])
+def test_a_size_in_an_image_part_is_not_ignored_in_silence(key, qwen, here, caplog):
+    unsized, sized = ([user([image("one.png") | {key: size}]), assistant("a")] for size in (None, 28))
+    load(qwen, [{"messages": each} for each in (unsized, sized, json.dumps(sized))])
+    assert f"row 2 and 1 later row: '{key}' of an image is ignored" in caplog.text
+
+
+def test_a_prompts_image_may_be_a_path_object(qwen, here):
+    (example,) = load(qwen, [{"prompt": "q", "image": Path("one.png")}], "prompts").train
+    assert example.tree.branches[0].images[0].source == str(here / "one.png")
 
 
 def test_a_file_that_is_too_large_is_not_read(qwen, here):

@@ -16,8 +16,9 @@ from sapwood.data.rendering.controls import Escaper, any_of
 from sapwood.data.rendering.encoder import Encoder, Piece
 from sapwood.data.setup import prepare_data
 from sapwood.errors import SapwoodError
+from sapwood.inference.questions import Asker
 from sapwood.trees.roles import MARKUP, SLOT_TOKEN, Role
-from tests.data.pictures import BLOCK, image, monet, stock, text
+from tests.data.pictures import BLOCK, image, monet, save_files, stock, text
 from tests.data.rows import assistant, load, marked, user
 from tests.tiny_vision import picture
 
@@ -28,6 +29,7 @@ ROW = monet(f"Look.{BLOCK}", CROP, "It is <observation>42</observation>. \\boxed
 def laid_out(model, rows, stage, data=None, **method):
     method |= {"teacher": "unread"} if stage == 3 else {}
     method |= {"slots": 2} if stage > 1 else {}
+    method.setdefault("observation_tags", True)
     settings = {"method": {"name": "latent_sft", "stage": stage, **method}, "data": {"train": rows, **(data or {})}}
     return prepare_data(Config(model=model, **settings), allow_empty=True)
 
@@ -151,7 +153,7 @@ def test_dropped_rows_are_counted_and_named(qwen, caplog):
 
 
 def test_text_cannot_forge_slots(qwen):
-    row = monet(BLOCK, CROP, f"<observation>{SLOT_TOKEN}</observation>", question=("".join(MARKUP),))
+    row = monet(BLOCK, CROP, f"<observation>{SLOT_TOKEN}</observation>", question=("".join(reversed(MARKUP)),))
     prepared = laid_out(qwen, [row], 3, {"allow_control_tokens": True})
     (branch,), number = prepared.train[0].tree.branches, prepared.renderer.tokenizer.convert_tokens_to_ids
     assert np.array_equal(branch.ids == number(SLOT_TOKEN), branch.roles == Role.SLOT)
@@ -191,9 +193,70 @@ def test_other_methods_take_the_question_or_the_words(qwen, caplog):
     assert example.columns["answer"] == "42" and "answer" not in other.columns
     prepared = load(qwen, [ROW])
     assert marked(prepared, prepared.train[0])[0].endswith("[Look. It is 42. \\boxed{42}<|im_end|>]")
-    assert "use method=latent_sft" in caplog.text
+    assert "The loss is that of the answers' words alone" in caplog.text and "first answer" not in caplog.text
     with pytest.raises(SapwoodError, match="For these rows use latent_sft"):
         load(qwen, [ROW], "pairs")
+
+
+def sizes(example):
+    return [each.size for each in example.tree.branches[0].images]
+
+
+@pytest.mark.parametrize("given", [{}, {"total": 4000}])
+def test_a_model_is_asked_at_the_size_that_its_stage_trained(given, tmp_path):
+    recorded, side = {"each": 1280, "total": 2000} | given, 35  # 35² ≤ 1280 < 36²
+    limits = {"min_pixels": 784, "max_pixels": 784 * 4000, "size": {"shortest_edge": 784, "longest_edge": 784 * 4000}}
+    folder = save_files(tmp_path, "qwen2_5_vl", markup=True, **limits)
+    rows = [monet(BLOCK, CROP, "<observation>a</observation>", question=(SCENE.resize((28 * 40, 28 * 40)),))]
+    assert sizes(load(folder, rows, "prompts").train[0]) == [(28 * 40, 28 * 40)]
+    prepared = laid_out(folder, rows, 1, {"image_tokens": given})
+    (held_out,) = Asker(prepared.renderer, 9999).questions(prepared.train.table, [0])
+    prepared.tokenizer_to_save.save_pretrained(folder)
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["image_token_budget"] == recorded
+    served = load(folder, rows, "prompts", image_tokens=given).train[0]
+    assert sizes(prepared.train[0])[:1] == sizes(held_out.example) == sizes(served) == [(28 * side, 28 * side)]
+
+
+@pytest.mark.parametrize(
+    ("budget", "warns"), [({"total": 18}, True), ({"total": 32}, False), ({"total": 18, "each": 9}, False)]
+)
+def test_stage_three_warns_of_a_question_that_is_larger_when_asked(budget, warns, qwen, caplog):
+    rows = [monet(BLOCK, SCENE, "<observation>a</observation>", question=(SCENE,))]
+    trained = laid_out(qwen, rows, 3, {"image_tokens": budget}).train[0]
+    asked = load(qwen, rows, "prompts", image_tokens=budget).train[0]
+    assert ("smaller in training" in caplog.text) == (sizes(trained) != sizes(asked)) == warns
+
+
+@pytest.mark.parametrize("kind", ["latent", "supervised", "prompts"])
+def test_a_questions_images_move_to_its_placeholders(kind, qwen):
+    questions = [("a", SCENE, "b", CROP, "c"), (SCENE, CROP, f"a{BLOCK}b{BLOCK}c"), (SCENE, CROP, f"a{BLOCK}")]
+    rows = [monet(BLOCK, CROP, "<observation>a</observation>", question=each) for each in questions]
+    rows.append({"messages": rows[1]["data"]})
+    prepared = laid_out(qwen, rows, 2) if kind == "latent" else load(qwen, rows, kind)
+    assert len(prepared.train) == 3 and len({tuple(each.tree.branches[0].content()) for each in prepared.train}) == 1
+    assert list(prepared.rows())[2].reason == "a question has 1 placeholder for 2 images"
+
+
+def test_an_agents_observations_are_not_latent_markup(qwen, caplog):
+    said = "<observation>A form.</observation>"
+    turns = [user([image(SCENE), text("Click")]), assistant(said), user("Next")]
+    prepared = load(qwen, [{"messages": [*turns, assistant("b")]}])
+    assert f"[{said}<|im_end|>]" in marked(prepared, prepared.train[0])[0]
+    assert len(load(qwen, [{"prompt": turns}], "prompts").train[0].prompt) == 3 and not caplog.text
+
+
+def test_the_answer_is_that_of_the_question_that_is_asked(qwen, tmp_path, caplog):
+    turns = [*ROW["data"], user("Colour?"), assistant("\\boxed{red}")]
+    rows = [{"data": turns}, {"messages": turns, "answer": None}, {"prompt": turns[:3]}]
+    rows.append({"prompt": turns[:1], "completion": turns[1:2]})
+    prompts = load(qwen, rows, "prompts", save_mix=tmp_path / "mix.jsonl").train
+    assert "row 1 and 2 later rows: only the turns before the first answer" in caplog.text
+    chats = load(qwen, [*rows[:2], rows[3]])
+    questions = Asker(chats.renderer, 999).questions(chats.train.table, range(3))
+    assert "In 2 rows, the first at data.train, row 1, only the turns" in caplog.text
+    for each in (*prompts, *load(qwen, tmp_path / "mix.jsonl", "prompts").train, *(q.example for q in questions)):
+        assert each.prompt == [user([image(), text("Door?")])] and each.columns["answer"] == "42"
+    assert [q.references(None, chats.renderer) for q in questions] == [["Look. It is 42. \\boxed{42}"]] * 3
 
 
 def test_spans_match_a_count_of_depth_at_each_character():

@@ -6,6 +6,7 @@ from typing import Literal
 
 from sapwood.config.data import Reading
 from sapwood.data.images.finding import Finder
+from sapwood.data.images.held import with_plain_paths
 from sapwood.data.marks import without_unused_images
 from sapwood.data.reading.rows import RawRow, place
 from sapwood.data.records import Example, Kind, LeftOut, Record, RowError
@@ -121,7 +122,8 @@ class Job:
             return encode_dropped(row, self._with_reserve(rendered.reason or ""))
         example = Example(rendered.tree, labels=record.labels, teacher=rendered.teacher)
         if self.kind == "prompts":
-            prompt, columns = self.renderer.prompt_of(record), with_answer(row.values or {})
+            prompt, columns = self.renderer.prompt_of(record), with_answer(row.values or {}, record)
+            columns = with_plain_paths(columns) if record.images else columns
             example = Example(rendered.tree, prompt=prompt, tools=record.tools, columns=columns)
         return encode(row, example, rendered.status, rendered.reason)
 

@@ -65,6 +65,9 @@ class Record:
     tools: list[dict[str, Any]] | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
     images: Mapping[str, Picture] = field(default_factory=dict)  # by the mark that stands for each in the text
+    # For a chat with latent markup that is read as a prompt.
+    answer: str | None = None  # what the reply to that prompt has in its last box
+    is_cut: bool = False  # whether turns after that reply are left out
 
 
 @dataclass(frozen=True)

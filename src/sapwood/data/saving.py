@@ -13,7 +13,7 @@ from sapwood.data.records import Content, Kind, Record, Tokens
 from sapwood.data.rendering.images import as_parts
 from sapwood.data.shapes.fields import SPELLINGS
 from sapwood.data.shapes.images import MARKER
-from sapwood.data.shapes.monet import PLACEHOLDER
+from sapwood.data.shapes.monet import PLACEHOLDER, with_answer
 from sapwood.data.store import Summary
 from sapwood.data.table import Examples
 from sapwood.errors import SapwoodError
@@ -66,7 +66,8 @@ def _as_row(record: Record, kind: Kind, columns: dict[str, Any]) -> dict[str, An
         *(SPELLINGS["images"] if record.images else ()),
         *(_CHAT_COLUMNS | set(SPELLINGS["messages"]) if isinstance(record.prompt, str) else ()),
     }
-    return row | {name: value for name, value in columns.items() if column_key(name) not in {*absorbed, *row}}
+    kept = with_answer(columns, record)
+    return row | {name: value for name, value in kept.items() if column_key(name) not in {*absorbed, *row}}
 
 
 def _unmarked(record: Record, kind: Kind) -> tuple[Record, list[str]]:

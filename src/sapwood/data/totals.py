@@ -1,16 +1,19 @@
 """What is said about prepared data: its totals, and the warnings."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from sapwood.data.reading.rows import place
+from sapwood.data.reading.rows import column_key, place
 from sapwood.data.records import Kind
+from sapwood.data.shapes.fields import SPELLINGS
 from sapwood.data.store import DROPPED, TRUNCATED
 from sapwood.data.table import Examples, Indices, Part, Table
 from sapwood.data.wording import count, listed
 
 _NAMED = 3
+_IMAGE_COLUMN = re.compile("image|img|picture|photo|screenshot|^(jpe?g|png|file_name)$")
 
 
 def total_lines(kind: Kind, train: Examples, held_out: Examples, max_length: int) -> Iterator[str]:
@@ -75,6 +78,7 @@ def warning_lines(kind: Kind, train: Examples, held_out: Examples) -> Iterator[s
             yield from (f"{part.rows.names[file]}: {said}" for file, said in part.store.summary.file_warnings)
             yield from part.store.summary.warnings
             yield from _doubt_lines(part)
+            yield from _unread_image_lines(part)
         for status, verb in ((DROPPED, "Dropped"), (TRUNCATED, "Truncated")):
             if len(rows := np.flatnonzero(table.index["status"] == status)):
                 total = count(len(table), f"{adjective}row")
@@ -98,6 +102,18 @@ def _doubt_lines(part: Part) -> Iterator[str]:
         yield (
             f"{part.rows.name} mixes two styles: {plain:,} of its {summary.shapes.total():,} rows are plain text, "
             "with no chat template. If that is not meant, look for a stray file, or set data.style."
+        )
+
+
+def _unread_image_lines(part: Part) -> Iterator[str]:
+    summary, job = part.store.summary, part.job
+    if job.renderer.imager is None or "images" in summary.used or "images" in (job.reading.columns or {}):
+        return
+    unused = {name: column_key(name) for name, is_used in summary.columns.items() if not is_used}
+    if names := [name for name, key in unused.items() if _IMAGE_COLUMN.search(key) and key not in SPELLINGS["images"]]:
+        yield (
+            f"No row of {part.rows.name} has an image, and the model is not shown {listed(names)}. If the images are "
+            f"there, name their column, as in data.columns.images={names[0]}; if not, set data.columns.images=null."
         )
 
 

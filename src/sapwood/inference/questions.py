@@ -9,8 +9,9 @@ from sapwood.config.data import Reading
 from sapwood.data.marks import IMAGES
 from sapwood.data.records import Example, LeftOut, Message, Record, RowError, Tokens
 from sapwood.data.rendering import Renderer
+from sapwood.data.shapes.doubts import CUT
 from sapwood.data.shapes.fields import Fields, is_missing
-from sapwood.data.shapes.monet import with_answer, without_markup
+from sapwood.data.shapes.monet import first_reply, has_markup, with_answer
 from sapwood.data.shapes.recognise import recognise
 from sapwood.data.store import Summary
 from sapwood.data.table import Table
@@ -34,6 +35,7 @@ class Question:
     example: Example  # of the prompts kind
     reading: Reading
     cells: Mapping[str, Any] = field(default_factory=dict)  # the row as it was read
+    is_cut: bool = False  # as in `Record`
 
     def references(self, column: str | None, renderer: Renderer) -> list[str]:
         """The right answers, of which any one will do."""
@@ -51,7 +53,8 @@ class Question:
             return ""
         if shaped.kind in ("prompts", "scored") or (shaped.kind == "labelled" and not shaped.record.labels[0]):
             return ""
-        reply = (without_markup(shaped.record) if shaped.kind == "latent" else shaped.record).replies[0]
+        record = shaped.record
+        reply = first_reply(record) if shaped.is_monet and has_markup(record) else record.replies[0]
         if isinstance(reply, Tokens):
             return renderer.tokenizer.decode(list(reply.ids), skip_special_tokens=True)
         return IMAGES.sub("", reply_text(reply))
@@ -118,6 +121,9 @@ class Asker:
             raise SapwoodError(f"No row gives a prompt to answer. {faults[0]}")
         if faults:
             logger.warning("No reply is generated for %s. The first is %s", count(len(faults), "row"), faults[0])
+        cut = [question.example.origin for question in questions if question.is_cut]
+        if cut and table.parts[0].job.kind != "prompts":  # which were warned of when they were read
+            logger.warning("In %s, the first at %s, %s", count(len(cut), "row"), printable(cut[0]), CUT)
         return questions
 
     def each(self, table: Table, rows: Collection[int]) -> Iterator[Question | str]:
@@ -127,8 +133,8 @@ class Asker:
             try:
                 if not isinstance(record, Record):
                     raise record if isinstance(record, RowError) else RowError(record.reason)
-                example = replace(self(record, reading.style)[0], origin=origin, columns=with_answer(values))
-                yield Question(row, example, reading, values)
+                example = replace(self(record, reading.style)[0], origin=origin, columns=with_answer(values, record))
+                yield Question(row, example, reading, values, record.is_cut)
             except RowError as error:
                 yield printable(f"{origin}: {error}")
 

@@ -22,11 +22,13 @@ def record_budget(tokenizer: PreTrainedTokenizerBase, budget: ImageBudget) -> No
     tokenizer.init_kwargs = {**tokenizer.init_kwargs, _RECORD: budget.model_dump(exclude_none=True)}
 
 
-def recorded_budget(tokenizer: PreTrainedTokenizerBase) -> ImageBudget:
+def budget_for(tokenizer: PreTrainedTokenizerBase, given: ImageBudget) -> ImageBudget:
+    """The model's recorded budget, unless `given` differs from it. A run's own settings may give only part of it."""
     try:
-        return ImageBudget.model_validate(getattr(tokenizer, "init_kwargs", {}).get(_RECORD, {}))
+        recorded = ImageBudget.model_validate(getattr(tokenizer, "init_kwargs", {}).get(_RECORD, {}))
     except ValueError as error:
         raise SapwoodError(f"{_RECORD} in the model's tokenizer_config.json cannot be read. Remove it.") from error
+    return recorded if given.over(recorded).model_dump() == recorded.model_dump() else given
 
 
 def fit_sizes(family: Family, originals: Sequence[Size], budget: ImageBudget) -> list[Size]:

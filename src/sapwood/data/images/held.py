@@ -1,7 +1,8 @@
 """PIL images in rows that come from Python. They are kept as `datasets` keeps them: {"bytes": ..., "path": ...}."""
 
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -39,6 +40,11 @@ def opened(row: dict[str, Any]) -> dict[str, Any]:
             return value
 
     return _each(row, open_) if find_spec("PIL") else row
+
+
+def with_plain_paths(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The cache keeps no path objects."""
+    return _each(row, lambda value: os.fsdecode(value) if isinstance(value, os.PathLike) else value)
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -13,9 +13,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from sapwood.config.data import ImageBudget
 from sapwood.config.latent import LatentSettings
 from sapwood.data.images import Imager
-from sapwood.data.images.budgets import OverBudget, record_budget, recorded_budget
+from sapwood.data.images.budgets import OverBudget, budget_for, record_budget
 from sapwood.data.images.imager import SUPPORTED
-from sapwood.data.marks import IMAGES
+from sapwood.data.marks import IMAGES, without_unused_images
 from sapwood.data.records import Kind, Record, RowError, Tokens
 from sapwood.data.rendering import probes
 from sapwood.data.rendering.branches import Ids, Run, merge_turns, text_runs, token_runs
@@ -50,6 +50,10 @@ _CONTEXT_NAMES = (
     "n_ctx",
 )
 _BATCH_CHARACTERS = 1 << 20  # enough to keep the tokenizer busy, and little enough to hold in memory
+_SMALLER_IN_TRAINING = (
+    "Some questions' images are smaller in training than when the model is asked them, because the row's other "
+    "images, removed or not, take a share of data.image_tokens.total. Raise that, or lower data.image_tokens.each."
+)
 
 
 @dataclass
@@ -85,13 +89,12 @@ class Renderer:
     ) -> None:
         """The last three arguments are what the model's config declares. `tokenizer` is left unchanged."""
         self.tokenizer = copy.copy(tokenizer)
-        self.imager, self._budget = imager, budget or ImageBudget()
-        if self._budget == ImageBudget() and latent is None:  # whose stages have defaults of their own
-            self._budget = recorded_budget(tokenizer)
+        self.imager, given = imager, budget or ImageBudget()
         self.context_length = context_length
         self.vocabulary_size = vocabulary_size or len(tokenizer)
         vocabulary = Vocabulary.of(tokenizer, stop_ids)
-        self.latent = LatentLayout.of(latent, self._budget, vocabulary.added) if latent else None
+        self.latent = LatentLayout.of(latent, given, vocabulary.added) if latent else None
+        self._budget = self.latent.budget if self.latent else budget_for(tokenizer, given)
         source, self._chat_warnings = choose_source(template, tokenizer, vocabulary)
         self.has_chat_template = template is not None or bool(tokenizer.chat_template)
         """False for a base model that is given the default template."""
@@ -318,13 +321,19 @@ class Renderer:
 
     def _finish_latent(self, draft: _Draft, max_length: int, truncation: Truncation) -> Rendered:
         assert self.latent is not None
-        asked = self._draft(opening(draft.record), "prompts", max_length)
+        asked = self._draft(without_unused_images(opening(draft.record)), "prompts", max_length)
         if not draft.pieces or not asked.pieces:
             return dropped("it has nothing to train" if asked.pieces else "it opens with an answer, and not a question")
         prompt = self._unmarked(asked.pieces[0].text)
         run, roles = self.latent.tokenise(self._spelled(draft), self._encoder, len(prompt.removesuffix(self._marker)))
         (run,) = _with_marks([run], draft.paths)
-        return self.latent.render(draft.record, run, roles, self.imager, max_length, truncation)
+        rendered = self.latent.render(draft.record, run, roles, self.imager, max_length, truncation)
+        if rendered.tree and self.imager and self.latent.stage == 3:
+            alone = self.imager.show(asked.record.images, self._budget).values()
+            trained = rendered.tree.branches[0].images
+            if any(served.size != image.size for (_, served), image in zip(alone, trained, strict=False)):
+                draft.remarks.warnings.append(_SMALLER_IN_TRAINING)
+        return rendered
 
     def _runs(self, draft: _Draft, parts: list[list[Ids]], kind: Kind) -> list[Run]:
         record = draft.record

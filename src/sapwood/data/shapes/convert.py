@@ -34,8 +34,8 @@ NOTES: dict[tuple[Kind, Kind], str] = {
         "supervised",
     ): "Every reply is trained, whatever its score. To choose among them, use data.filter.",
     ("latent", "supervised"): (
-        "Only the answers' words are trained: their auxiliary images and latent markup are left out. "
-        "To train latent reasoning, use method=latent_sft."
+        "The loss is that of the answers' words alone, without their auxiliary images or latents. "
+        "Those have a part in it only when training with method=latent_sft."
     ),
 }
 
@@ -51,9 +51,16 @@ def mismatch(found: Kind, wanted: Kind) -> str | None:
 
 
 def convert(shaped: Shaped, wanted: Kind, require_observation: bool = True) -> Record | LeftOut:
-    record = shaped.record
     if problem := mismatch(shaped.kind, wanted):
         raise RowError(problem)
+    record = _as_kind(shaped, wanted, require_observation)
+    if isinstance(record, Record) and (shaped.is_monet or wanted == "latent"):
+        return monet.with_questions_placed(record)
+    return record
+
+
+def _as_kind(shaped: Shaped, wanted: Kind, require_observation: bool) -> Record | LeftOut:
+    record = shaped.record
     if wanted == "prompts":
         return _prompt_alone(record)
     if wanted == "latent":

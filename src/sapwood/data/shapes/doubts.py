@@ -12,6 +12,13 @@ from sapwood.data.shapes.recognise import Shaped
 _MASK_NAME = re.compile("mask|labels|prompt_len", re.IGNORECASE)
 _PROMPT_PARTS = ("prompt", "question", "input", "system", "history", "tools")
 _REPLIES = ("completion", "chosen", "rejected")
+_SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
+_WRITTEN_SIZE = re.compile(rf"""["']({"|".join(_SIZE_KEYS)})["']\s*:\s*\d""")
+
+CUT = (
+    "only the turns before the first answer are asked, because nothing can stand in for an answer's latents. "
+    "Check that any answer column is for that question, or split the chat."
+)
 
 
 def doubts(fields: Fields, shaped: Shaped, style: str | None, wanted: Kind) -> Iterator[str]:
@@ -23,8 +30,24 @@ def doubts(fields: Fields, shaped: Shaped, style: str | None, wanted: Kind) -> I
         yield from _blank_columns(fields)
         yield from _unread_columns(fields, shaped, wanted)
         yield from _about_chat(fields, shaped.record) if isinstance(prompt, list) else _about_text(fields, shaped)
+    if shaped.record.is_cut:
+        yield CUT
+    if shaped.record.images and (key := next(_size_keys([fields.row.get(name) for name in fields.used]), None)):
+        yield f"'{key}' of an image is ignored. Set the size of images with data.image_tokens."
     if style and not isinstance(prompt, list if style == "chat" else str):
         yield f"data.style={style} has no effect, because it does not apply to {shaped.shape}."
+
+
+def _size_keys(value: Any) -> Iterator[str]:
+    """The keys by which Qwen's own tools resize an image, also in a cell that holds JSON."""
+    if isinstance(value, str):
+        yield from _WRITTEN_SIZE.findall(value)
+    elif isinstance(value, Mapping):
+        yield from (key for key in _SIZE_KEYS if not is_missing(value.get(key)))
+        yield from _size_keys(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _size_keys(item)
 
 
 def _about_tokens(fields: Fields) -> Iterator[str]:

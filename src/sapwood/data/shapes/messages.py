@@ -9,7 +9,7 @@ from sapwood.data.marks import UNNUMBERED
 from sapwood.data.reading.rows import column_key, describe
 from sapwood.data.records import Message, RowError
 from sapwood.data.shapes.fields import as_list, as_number, as_structure, as_text, is_missing
-from sapwood.data.shapes.images import PART_TYPES, as_picture
+from sapwood.data.shapes.images import PART_TYPES, add_to_message, in_part, is_empty
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -83,7 +83,7 @@ def _read_message(value: Any, field: str) -> list[Message]:
     elif content is not None:
         message["content"] = as_text(content, f"{field}.content")
     _read_extras(item, message, field)
-    if content is None and not message.keys() & {"tool_calls", "reasoning_content"}:
+    if content is None and not message.keys() & {"tool_calls", "reasoning_content", "images"}:
         raise RowError(f"'{field}' has no content. Give it a 'content' string, or tool calls.")
     return results if results and not message["content"] else [*results, message]
 
@@ -98,6 +98,8 @@ def _role(item: dict[str, Any], field: str) -> str:
 
 
 def _read_extras(item: dict[str, Any], message: Message, field: str) -> None:
+    for key in ("images", "image"):
+        add_to_message(message, item.get(key), f"{field}.{key}")
     if reasoning := _first(item, "reasoning_content", "reasoning", "thinking"):
         message["reasoning_content"] = as_text(reasoning, f"{field}.reasoning_content")
     if calls := _calls(_first(item, "tool_calls", "function_call") or [], f"{field}.tool_calls"):
@@ -139,11 +141,15 @@ def _read_parts(parts: list[Any], message: Message, field: str) -> list[Message]
         spelled = part.get("type") or ("image" if _first(part, "image", "image_url", "bytes") else "text")
         kind = column_key(str(spelled))
         body = _first(part, "text", "value", "thinking", "reasoning", "content")
-        if kind in ("text", "input_text", "output_text"):
+        is_text = kind in ("text", "input_text", "output_text")
+        has_text = is_text or not (part.get("type") or is_empty(part.get("text")))
+        if has_text and not is_empty(_first(part, "image", "image_url")):
+            raise RowError(f"'{where}' holds both text and an image. Give each a part of its own.")
+        if is_text:
             message["content"] += as_text(body, where)
         elif kind in PART_TYPES:
             message["content"] += UNNUMBERED
-            message.setdefault("images", []).append(as_picture(part, where))
+            message.setdefault("images", []).append(in_part(part, where))
         elif kind in ("reasoning", "thinking"):
             message["reasoning_content"] = message.get("reasoning_content", "") + as_text(body, where)
         elif kind in ("tool_call", "tool_calls", "tool_use"):

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from sapwood.data import marks
@@ -12,13 +11,13 @@ from sapwood.data.boxed import last_boxed
 from sapwood.data.marks import IMAGES, map_texts, texts
 from sapwood.data.observations import strip_tags, with_tags
 from sapwood.data.reading.rows import column_key
-from sapwood.data.records import LeftOut, Record, RowError
+from sapwood.data.records import LeftOut, Message, Record
 from sapwood.data.shapes.images import MARKER, at_markers
-from sapwood.data.shapes.messages import as_messages
 from sapwood.data.wording import count
 from sapwood.trees.roles import CLOSE_TOKEN, END_TOKEN, OPEN_TOKEN, START_TOKEN
 
 PLACEHOLDER = START_TOKEN + END_TOKEN
+_ASKERS = ("user", "tool")  # a system message may speak of the placeholder
 _TAGS = re.compile(f"{OPEN_TOKEN}|{CLOSE_TOKEN}")
 _STEPS = re.compile(f"(?:{PLACEHOLDER}|{IMAGES.pattern})+")
 _CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
@@ -34,29 +33,69 @@ def chat_column(row: Mapping[str, Any]) -> str | None:
     return None
 
 
-def with_answer(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """For rewards. A row with latent markup has its answer in its last box, and seldom in a column."""
-    if (name := chat_column(row)) and not row.keys() & {"answer", "solution", "ground_truth"}:
-        with suppress(RowError):
-            chat = as_messages(row[name], name)
-            if has_markup(Record(chat)) and (answer := last_boxed(_TAGS.sub("", chat[-1]["content"]))):
-                return {**row, "answer": answer}
+def with_answer(row: Mapping[str, Any], record: Record) -> Mapping[str, Any]:
+    """For rewards. A row with latent markup has its answer in a box, and seldom in a column."""
+    if record.answer and all(row.get(name) is None for name in ("answer", "solution", "ground_truth")):
+        return {**row, "answer": record.answer}
     return row
 
 
 def has_markup(record: Record) -> bool:
-    return any(role == "assistant" and (START_TOKEN in text or OPEN_TOKEN in text) for role, text in texts(record))
+    """Observation tags alone are no sign of it, because agents' chats have them too."""
+    return any(role == "assistant" and START_TOKEN in text for role, text in texts(record))
 
 
-def with_questions_placed(record: Record) -> Record:
-    """A question may have both an image part and a marker, which says where that image goes."""
-    return map_texts(record, lambda role, text: text if role == "assistant" else at_markers(text, MARKER))
+def asks_with_placeholder(record: Record) -> bool:
+    return any(role in _ASKERS and PLACEHOLDER in text for role, text in texts(record))
+
+
+def with_questions_placed(record: Record) -> Record | LeftOut:
+    """A question may have both image parts and placeholders or markers, which say where those images go."""
+    for role, text in texts(record):
+        placeholders, images = IMAGES.sub("", text).count(PLACEHOLDER), len(IMAGES.findall(text))
+        if role in _ASKERS and placeholders not in (0, images):
+            return LeftOut(f"a question has {count(placeholders, 'placeholder')} for {count(images, 'image')}")
+
+    def placed(role: str, text: str) -> str:
+        marker = PLACEHOLDER if PLACEHOLDER in IMAGES.sub("", text) else MARKER
+        return text if role == "assistant" else at_markers(text, marker)
+
+    return map_texts(record, placed)
 
 
 def opening(record: Record) -> Record:
     """The turns before the first answer. Nothing could stand in for an earlier answer's latents."""
-    chat = [message for part in (record.prompt, *record.replies) if isinstance(part, list) for message in part]
-    return replace(record, prompt=list(takewhile(lambda message: message["role"] != "assistant", chat)), replies=())
+    return replace(record, prompt=list(takewhile(_is_no_answer, _chat(record))), replies=())
+
+
+def as_prompt(record: Record) -> Record:
+    """What is asked of a chat with markup, and the answer that the chat gives to just that."""
+    asked, reply = _asked(record), first_reply(record)
+    answer = last_boxed("".join(turn["content"] for turn in reply if turn["role"] == "assistant"))
+    later = list(dropwhile(_is_no_answer, _chat(record)[len(asked) :]))[1:]
+    return replace(record, prompt=asked, replies=(), answer=answer, is_cut=any(map(_is_no_answer, later)))
+
+
+def first_reply(record: Record) -> list[Message]:
+    """The turns that answer `as_prompt`, up to the next question, without markup."""
+    rest = dropwhile(_is_no_answer, _chat(without_markup(record))[len(_asked(record)) :])
+    return list(takewhile(lambda message: message["role"] != "user", rest))
+
+
+def _asked(record: Record) -> list[Message]:
+    """A prompt that stands apart from its reply is asked whole, unless it has latents of its own."""
+    prompt = record.prompt
+    if isinstance(prompt, list) and prompt and not has_markup(Record(prompt)):
+        return prompt
+    return list(takewhile(_is_no_answer, _chat(record)))
+
+
+def _chat(record: Record) -> list[Message]:
+    return [message for part in (record.prompt, *record.replies[:1]) if isinstance(part, list) for message in part]
+
+
+def _is_no_answer(message: Message) -> bool:
+    return message["role"] != "assistant"
 
 
 def without_markup(record: Record) -> Record:

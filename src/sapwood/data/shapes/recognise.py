@@ -25,6 +25,7 @@ class Shaped:
     kind: Kind  # what the row holds, which need not be what the method takes
     shape: str  # for people
     record: Record
+    is_monet: bool = False  # whether it follows the conventions of Monet's rows, whatever its kind
 
 
 def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> Shaped:
@@ -53,15 +54,27 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> S
         shaped = replace(shaped, record=replace(shaped.record, tools=tools, template_options=options))
     if (record := with_images(fields, shaped.record)) is not shaped.record:
         shaped = replace(shaped, record=record)
-    return _as_monet(shaped, bool(column)) if isinstance(record.prompt, list) and (column or record.images) else shaped
+    if isinstance(record.prompt, list) and (column or record.images):
+        return _as_monet(fields, shaped, bool(column))
+    return shaped
 
 
-def _as_monet(shaped: Shaped, is_in_its_column: bool) -> Shaped:
-    has_markup = monet.has_markup(shaped.record)
-    record = monet.with_questions_placed(shaped.record) if has_markup or is_in_its_column else shaped.record
-    if has_markup and shaped.kind == "supervised":
-        return Shaped("latent", "chats with latent markup", record)
-    return replace(shaped, record=monet.opening(record) if has_markup and shaped.kind == "prompts" else record)
+def _as_monet(fields: Fields, shaped: Shaped, is_in_its_column: bool) -> Shaped:
+    record = _with_unread_reply(fields, shaped.record) if shaped.kind == "prompts" else shaped.record
+    if not monet.has_markup(record):
+        return replace(shaped, is_monet=is_in_its_column or monet.asks_with_placeholder(shaped.record))
+    if shaped.kind == "supervised":
+        return Shaped("latent", "chats with latent markup", record, is_monet=True)
+    return replace(shaped, record=monet.as_prompt(record) if shaped.kind == "prompts" else record, is_monet=True)
+
+
+def _with_unread_reply(fields: Fields, record: Record) -> Record:
+    """Beside a prompt, a reply may hold anything. If it is an answer with markup, rewards need its box."""
+    reply = fields.peek("completion")
+    with suppress(RowError):
+        turns = reply if _is_structured(reply) else [{"role": "assistant", "content": reply}]
+        return replace(record, replies=(as_messages(turns, "completion"),))
+    return record
 
 
 def _check_mapping_applied(fields: Fields, settings: Reading, shaped: Shaped) -> None:
