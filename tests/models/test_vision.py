@@ -60,6 +60,32 @@ def test_train_vision_is_never_ignored(tiny_model):
         loaded(tiny_model, vision=True)
     with pytest.raises(SapwoodError, match="the adapter is on none of its modules"):
         loaded(folder_of("qwen2_5_vl"), {"targets": ["q_proj"]}, vision=True)
+    with pytest.raises(SapwoodError, match="no training row shows the model an image"):
+        steps.build(settings_for("idefics3", "dpo", "pairs", {"model": {"train_vision": True}, "data": steps.pairs(2)}))
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        {"targets": ["q_proj", "fc1"]},
+        {"targets": ".*vision_model.*fc1"},
+        {"options": {"modules_to_save": ["connector"]}},
+        {"options": {"rank_pattern": {"fc[12]": 2}}},
+    ],
+)
+def test_an_adapter_cannot_name_only_a_frozen_encoder(adapter):
+    with pytest.raises(SapwoodError, match=r"only in the vision encoder .* Set model\.train_vision=true"):
+        loaded(folder_of("idefics3"), adapter)
+    weights = loaded(folder_of("idefics3"), adapter, vision=True).named_parameters()
+    assert any(weight.requires_grad for name, weight in weights if in_encoder(name))
+
+
+@pytest.mark.parametrize(("before", "now"), [(True, False), (True, True), (False, False)])
+def test_a_continued_adapter_says_when_its_encoder_part_is_frozen(before, now, tmp_path, caplog):
+    model = ModelSettings(name=folder_of("idefics3"), precision="fp32")
+    load(model, place(model), AdapterSettings(), training=Training(1, 0, vision=before)).adapter.save(tmp_path)
+    loaded(tmp_path, vision=now)
+    assert ("runs, but is frozen" in caplog.text) == (before and not now)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from sapwood.models.adapter import Adapter
 from sapwood.models.adapter_config import new_config, saved_config, saved_type
 from sapwood.models.provenance import base_key, check_provenance
 from sapwood.models.quantize import is_quantized
-from sapwood.models.vision import encoder_paths
+from sapwood.models.vision import encoder_of, encoder_paths, is_trained
 from sapwood.runtime.fetch import fetch
 from sapwood.runtime.origin import Origin, locate
 
@@ -88,6 +88,7 @@ def attach(
             _check_fit(config, model, is_alone=True)
             _check_targets(model, config)
             if not training.vision:
+                _refuse_encoder_names(config, model)
                 _spare_encoder(config, model)
             _train_rows(config, model, [token for token, _ in training.unlearned])
             peft = _add(None, model, config, ACTIVE)
@@ -97,6 +98,11 @@ def attach(
         peft.set_adapter(ACTIVE)
     if training:
         _warn_of_frozen_rows(peft.active_peft_config, training.unlearned)
+        if saved and not training.vision and is_trained(encoder_of(model)):
+            logger.warning(
+                "The part of the saved adapter that lies on the vision encoder runs, but is frozen. "
+                "Set model.train_vision=true to go on training it."
+            )
     model.eval()
     return Adapter(peft, origin, key)
 
@@ -113,7 +119,7 @@ def _quiet_and_seeded(seed: int) -> Iterator[None]:
         torch.manual_seed(seed)
         try:
             yield
-        except (ValueError, TypeError, RuntimeError, AttributeError, LookupError, ImportError) as error:
+        except (ValueError, TypeError, RuntimeError, AttributeError, LookupError, ImportError, re.error) as error:
             raise SapwoodError(f"The adapter does not fit this model: {_gist(error)}. Check its settings.") from error
 
 
@@ -170,6 +176,25 @@ def _check_targets(model: PreTrainedModel, config: PeftConfig) -> None:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             leaves = dict.fromkeys(name.rpartition(".")[2] for name in names if not name[-1:].isdigit() and name)
             raise SapwoodError(f"adapter: the model has no module '{target}'. {suggest(target, leaves)}")
+
+
+def _refuse_encoder_names(config: PeftConfig, model: PreTrainedModel) -> None:
+    """The encoder is frozen, so a name that is found nowhere else would have no effect."""
+    if not (inside := tuple(f"{path}." for path in encoder_paths(model))):
+        return
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    for key in ("target_modules", "target_parameters", "modules_to_save", "rank_pattern", "alpha_pattern"):
+        given = getattr(config, key, None) or ()
+        for target in [given] if isinstance(given, str) else sorted(given):
+            ending = target if key.endswith("pattern") else re.escape(target)
+            pattern = re.compile(given if isinstance(given, str) else rf"(.*\.)?(?:{ending})")
+            found = list(filter(pattern.fullmatch, names))
+            if found and all(f"{name}.".startswith(inside) for name in found):
+                setting = "targets" if key == "target_modules" else f"options.{key}"
+                raise SapwoodError(
+                    f"adapter.{setting}: '{target}' is only in the vision encoder or its connector, which are frozen. "
+                    "Set model.train_vision=true, or remove it."
+                )
 
 
 def _spare_encoder(config: PeftConfig, model: PreTrainedModel) -> None:
