@@ -16,7 +16,7 @@ import time
 import weakref
 from contextlib import suppress
 
-from sapwood.errors import SapwoodError, require
+from sapwood.errors import SapwoodError, install_hint, require
 
 _MARKED_ANSWER = re.compile(r"(?:####|^A:)[ \t]*(\S.*)\Z", re.MULTILINE)
 _WORD_OR_DELIMITER = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}\s|(?<!\\)\$|\\[(\[]|\\boxed")
@@ -56,7 +56,7 @@ class SymbolicJudge:
         weakref.finalize(self, _stop, worker)
         assert worker.stdout
         if not worker.stdout.readline():
-            raise SapwoodError('math-verify cannot be imported. In a clone, run: pip install ".[math]"')
+            raise SapwoodError(f"math-verify cannot be imported. {install_hint('math')}")
         return worker
 
 
