@@ -14,6 +14,7 @@ from pathlib import Path
 
 import sapwood
 from tests import steps
+from tests.parallel import launch
 from tests.parallel.launch import finish, start
 from tests.tiny import save_model
 
@@ -87,7 +88,8 @@ def compare(name, model, folder, count, train, moments):
 if __name__ == "__main__":
     from tests.training import kills  # the other processes find these functions by that name
 
-    for name in METHODS:
+    launch.PATIENCE = 900
+    for name in sys.argv[1:] or METHODS:
         with tempfile.TemporaryDirectory() as scratch:
             model = save_model(f"{scratch}/model", hidden_size=256, intermediate_size=512, attention_dropout=0.1)
             moments = [random.uniform(0, 1) for _ in range(20)]
