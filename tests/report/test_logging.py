@@ -8,11 +8,13 @@ from statistics import fmean
 import pytest
 from huggingface_hub.utils import build_hf_headers
 from rich.console import Console
+from safetensors.torch import load_file
 
 from sapwood import SapwoodError, errors
 from sapwood.report import trackers
 from sapwood.report.terminal import Terminal, terminal
 from tests import steps
+from tests.report.folders import Page
 
 
 def scalars(folder, tag):
@@ -130,6 +132,27 @@ def test_the_plan_and_the_closing_summary(train, capsys):
     assert re.search(r"Training for 3 steps.*\n[\d,]+ parameters are trained.* about [\d.]+ KiB", said)
     assert said.endswith(f"Report: {run.output}/report.html\nNext: sapwood generate model='{run.output}'\n")
     assert "\x1b" not in said and "\r" not in said
+
+
+@pytest.mark.parametrize(("flat", "taught"), [(None, ()), (1.0, ()), (1.0, (1,))])
+def test_skipped_steps_are_counted_and_an_unchanged_model_is_called_so(flat, taught, train, tiny_model, capsys):
+    def reward(completions, trainer_state):
+        return [float(i) if trainer_state.global_step in taught else flat for i in range(len(completions))]
+
+    layers = {"method": "grpo", "reward": reward, "data": steps.questions(4), "train": {"steps": 2}}
+    run = train(layers, {"rollout": {"group_size": 2, "max_new_tokens": 2}})
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (tiny_model, run.output / "model"))
+    is_same = all(before[name].equal(after[name]) for name in before)
+    said, page = capsys.readouterr().err, Page(run.output / "report.html").text
+    assert is_same == (not taught) == ("The model is unchanged" in page) == ("Saved the unchanged model" in said)
+    assert f"{2 - len(taught)} of 2 skipped" in said and f"2 steps, {2 - len(taught)} skipped" in page
+    assert ("Next: sapwood generate" in said) != is_same
+
+
+def test_three_held_out_rows_give_no_sure_verdict(train, capsys):
+    run = train({"data": {"eval": steps.pairs(3, start=20)}})
+    for text in (capsys.readouterr().err, Page(run.output / "report.html").text):
+        assert "not certain" in text and "on 3 rows" in text
 
 
 def test_a_terminal_shows_one_bar_at_a_time():

@@ -164,6 +164,8 @@ def test_a_run_of_the_first_release_gets_a_report(run, tmp_path):
 def test_mistakes_get_one_message(tmp_path):
     run = make_run(tmp_path / "runs/first", ramp())
     cases = [([tmp_path / "nothing"], None, "not a folder"), ([run.parent], None, f"Did you mean {run}")]
+    (run / "model").mkdir()
+    cases += [([run / "model"], None, f"Did you mean {run}")]
     cases += [([run], run / "config.yaml", "Give --to"), ([run], tmp_path / "no/report.html", "Give --to")]
     cases += [([tmp_path / str(index) for index in range(11)], None, "10 at most")]
     for runs, to, words in cases:

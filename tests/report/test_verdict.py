@@ -22,6 +22,8 @@ def losses(*values):
         ([{"reward": 0.5}, {"reward": 0.25}], "worse", "reward fell from 0.5 to 0.25"),
         ([{"reward": -2.0}, {"reward": -1.0}], "better", "reward rose"),
         ([{"loss": 0.6, "reward_accuracy": 0.5}, {"loss": 0.9, "reward_accuracy": 0.7}], "level", "50% to 70%"),
+        (losses(2, 1, None), "worse", "could not be measured. The held-out figure at step 20"),
+        ([{"reward": None, "entropy": 2}, {"reward": None, "entropy": 1}], "level", "no verdict"),
     ],
 )
 def test_the_verdict_rests_on_held_out_figures(held_out, tone, words):
@@ -45,8 +47,53 @@ def test_the_verdict_rests_on_held_out_figures(held_out, tone, words):
         (ramp(**HEALTHY_RL | {"kl": (0, 6)}), "Runaway KL"),
         (ramp(kl=(0, 6), reward_margin=(0, 1)), None),  # KTO's is a sum over a reply
         (ramp(**HEALTHY_RL, reply_length=(30, 200)), "Runaway length"),
+        (ramp(logprob_chosen=(-40, -150), held_out=[{"logprob_chosen": -40}, {"logprob_chosen": -42}]), None),
+        ([*ramp(), {"step": 21, "loss": 0, "grad_norm": 0}], None),
+        (ramp(grad_norm=(0, 0)), "Skipped steps"),
         ([*ramp(), {"step": 21, "loss": None}], "Non-finite steps"),
     ],
 )
 def test_each_fault_is_named_and_a_sound_run_has_none(lines, expected):
     assert [concern.name for concern in concerns(Curves(lines))] == [expected] * bool(expected)
+
+
+@pytest.mark.parametrize(
+    ("metric", "ends", "rows", "spread", "tone"),
+    [
+        ("loss", (2, 1), 19, 0, "level"),
+        ("loss", (2, 1), 20, 0, "better"),
+        ("reward", (0, 1), 3, 0, "level"),
+        # 2 * sqrt((0.25 + 0.24) / rows) is 0.14 for 100 rows, and 0.07 for 400.
+        ("exact_match", (0.5, 0.6), 100, 0, "level"),
+        ("exact_match", (0.6, 0.5), 400, 0, "worse"),
+        # 2 * spread * sqrt(2 / 50) is 0.4 spreads.
+        ("reward", (5, 6), 50, 3, "level"),
+        ("reward", (5, 6), 50, 2, "better"),
+    ],
+)
+def test_a_change_that_may_be_chance_is_not_called_one(metric, ends, rows, spread, tone):
+    result = verdict(Curves(ramp(held_out=[{metric: end} for end in ends], reward_spread=(spread, spread))), rows)
+    assert result.tone == result.changes[0].tone == tone and f"on {rows} rows" in result.detail
+    assert ("not certain" in result.headline) == (tone == "level")
+
+
+def test_a_fork_or_a_stopped_run_says_which_steps_were_compared():
+    lines = ramp(held_out=losses(3, 2, 1))
+    assert "between" not in verdict(Curves(lines)).detail
+    assert "between steps 10 and 20" in verdict(Curves(line for line in lines if line["step"] >= 10)).detail
+    assert "between steps 0 and 10" in verdict(Curves(line for line in lines if line["step"] < 15)).detail
+
+
+def test_one_lucky_or_unlucky_reply_raises_no_alarm_and_no_hope():
+    curves = Curves(ramp(**HEALTHY_RL, held_out=[{"reward": r} for r in (0.2, 0.7, 0.5)]))
+    assert [len(concerns(curves, rows)) for rows in (10, 20, 1000)] == [0, 0, 1]
+    for end, spread, is_solved in ((0.02, 0.1, False), (1, 0.5, True)):
+        (concern,) = concerns(Curves(ramp(reward=(0, end), reward_spread=(spread, spread), no_signal=(1, 1))))
+        assert ("may be solved" in concern.text) == is_solved
+
+
+def test_a_vlpo_run_that_kept_no_group_is_unchanged_whatever_its_held_out_reward_did():
+    lines = ramp(grad_norm=(0, 0), tokens=(0, 0), groups_kept=(0, 0), held_out=[{"reward": 0.2}, {"reward": 0.9}])
+    result, (concern,) = verdict(Curves(lines), 100), concerns(Curves(lines), 100)
+    assert result.headline == "The model is unchanged." and "20 of 20" in result.detail
+    assert "method.max_accuracy" in concern.text

@@ -54,16 +54,23 @@ class Curves:
     def __init__(self, lines: Iterable[Line] = ()) -> None:
         self._columns: dict[str, tuple[array[float], array[float]]] = {}
         self.step = 0  # the last one that has ended
-        self.skipped: list[int] = []  # the steps whose loss or gradient was not finite
+        self.count = 0  # of steps, which in a fork may begin above 1
+        self.measured: list[int] = []  # the steps that have held-out figures, null ones included
+        self.non_finite: list[int] = []  # the steps whose loss or gradient was not finite
+        self.idle: list[int] = []  # the steps that gave the model no gradient
         for line in lines:
             self.add(line)
 
     def add(self, line: Line) -> None:
         step = line["step"]
-        if not is_held_out(line):
-            self.step = step
+        if is_held_out(line):
+            self.measured.append(step)
+        else:
+            self.step, self.count = step, self.count + 1
             if not (is_number(line["loss"]) and is_number(line.get("grad_norm", 0))):
-                self.skipped.append(step)
+                self.non_finite.append(step)
+            elif line.get("grad_norm") == 0:
+                self.idle.append(step)
             if is_number(line.get("tokens")) and is_number(line.get("seconds")) and line["seconds"]:
                 line = {"tokens_per_second": line["tokens"] / line["seconds"], **line}  # earlier versions lack it
         for name, value in line.items():
@@ -73,6 +80,15 @@ class Curves:
                 steps, values = self._columns[name]
                 steps.append(step)
                 values.append(value)
+
+    @property
+    def skipped(self) -> int:
+        return len(self.non_finite) + len(self.idle)
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether steps have run, and none has taught the model anything."""
+        return 0 < self.count == self.skipped
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
@@ -123,8 +139,8 @@ class History:
         try:
             status = folder.status()
         except (OSError, ValueError, TypeError):
-            inner = next(iter(sorted(path.glob("*/status.json"))), None)
-            remedy = f"Did you mean {inner.parent}?" if inner else "Name the output folder of `sapwood train`."
+            near = next(iter([*path.parent.glob("status.json"), *sorted(path.glob("*/status.json"))]), None)
+            remedy = f"Did you mean {near.parent}?" if near else "Name the output folder of `sapwood train`."
             raise SapwoodError(f"{path} is not a run's folder: it has no readable status.json. {remedy}") from None
         settings = _with_defaults(read_file(path / "config.yaml"))
         lines = (line for line in folder.metrics() if isinstance(line, dict) and is_number(line.get("step")))
@@ -140,6 +156,10 @@ class History:
     def name(self) -> str:
         return str(self.setting("log.name") or self.folder.resolve().name)
 
+    @property
+    def held_out_rows(self) -> int | None:
+        return self.notes.plan.get("held_out_rows")
+
     def replies(self) -> tuple[list[Line], list[Line]]:
         """A few replies from the run's start and from its end, each with its step and its prompt."""
         count = self.setting("log.samples")
@@ -154,8 +174,7 @@ class History:
             first = list(islice(_replies(iter(text.readline, b"")), count))
             first = [line for line in first if line["step"] == first[0]["step"]]
             held_out = bool(first and first[0].get("held_out"))
-            measured = [int(self.curves[name].steps[-1]) for name in self.curves if name.startswith(HELD_OUT)]
-            step = max(measured, default=0) if held_out else self.curves.step
+            step = max(self.curves.measured, default=0) if held_out else self.curves.step
             if not first or step <= first[0]["step"]:
                 return first, []
             late = dropwhile(lambda line: line["step"] > step, _replies(_backwards(text)))

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, Template
 from markupsafe import Markup
 
 from sapwood import __version__
+from sapwood.data.wording import count
 from sapwood.errors import SapwoodError
 from sapwood.report.charts import chart
 from sapwood.report.figures import duration, figure, inert, size, title
@@ -97,14 +98,15 @@ def _template() -> Template:
 def _view(run: History, name: str) -> dict[str, Any]:
     sources = run.setting("data.train")
     paths = [_value(each.get("path")) for each in sources] if isinstance(sources, list) else [_value(sources)]
+    progress = f"Finished, {count(run.steps, 'step')}" if run.finished else f"Step {run.curves.step:,} of {run.steps:,}"
     return {
         "name": name,
         "method": run.setting("method.name"),
         "model": run.setting("model.name"),
         "sources": ", ".join(paths),
-        "progress": f"Finished, {run.steps:,} steps" if run.finished else f"Step {run.curves.step:,} of {run.steps:,}",
-        "verdict": verdict(run.curves),
-        "concerns": concerns(run.curves),
+        "progress": progress + (f", {run.curves.skipped:,} skipped" if run.curves.skipped else ""),
+        "verdict": verdict(run.curves, run.held_out_rows),
+        "concerns": concerns(run.curves, run.held_out_rows),
         "warnings": run.notes.warnings,
         "data": run.notes.data,
         "replies": _exchanges(*run.replies()),

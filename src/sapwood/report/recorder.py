@@ -34,6 +34,7 @@ class Recorder(Listener):
         if plan.step:
             notes.before, notes.warnings = run.notes.before, list(dict.fromkeys(run.notes.warnings + notes.warnings))
         notes.plan = {key: getattr(plan, key) for key in ("parameters", "memory", "device", "processes")}
+        notes.plan["held_out_rows"] = len(plan.data.eval)
         self._run = replace(run, notes=notes)
         notes.data = inspection.summary(plan.data)
         notes.write(plan.folder)

@@ -84,10 +84,11 @@ class Lines(Listener):
         return None
 
     def finished(self, folder: str, metrics: Sequence[Mapping[str, Any]]) -> None:
-        curves = Curves(metrics)
-        result = verdict(curves)
+        assert self._plan is not None
+        curves, held_out = Curves(metrics), len(self._plan.data.eval)
+        result = verdict(curves, held_out)
         self.note("")
-        if any(map(is_held_out, metrics)):
+        if len(curves.measured) > 1 and result.changes:
             rows = [("Held-out", "Before", "After")]
             rows += [(c.metric, figure(c.metric, c.before, 4), figure(c.metric, c.after, 4)) for c in result.changes]
             width = max(len(name) for name, _, _ in rows)
@@ -95,12 +96,15 @@ class Lines(Listener):
                 self.note(f"{name:<{width}} {before:>10} {after:>10}", None if index else "bold")
             self.note("")
         self.note(f"{result.headline} {result.detail}", {"better": "green", "worse": "red"}.get(result.tone))
-        for concern in concerns(curves):
+        for concern in concerns(curves, held_out):
             self.note(f"{concern.name}. {concern.text}", "yellow")
-        self.note(f"The steps took {duration(curves['seconds'].values.sum())}. Saved the model to {folder}/model.")
+        took = f"The steps took {duration(curves['seconds'].values.sum())}"
+        took += f", with {curves.skipped:,} of {curves.count:,} skipped" if curves.skipped else ""
+        self.note(f"{took}. Saved the {'unchanged ' * curves.is_unchanged}model to {folder}/model.")
         if (report := Path(folder) / "report.html").is_file():
             self.note(f"Report: {report}")
-        self.note(f"Next: {self._next_command(shlex.quote(folder))}", "bold")
+        again = "mend the cause, and train again with another output."
+        self.note(f"Next: {again if curves.is_unchanged else self._next_command(shlex.quote(folder))}", "bold")
 
     def _next_command(self, folder: str) -> str:
         assert self._plan is not None and self._plan.config.method is not None

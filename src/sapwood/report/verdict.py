@@ -1,5 +1,6 @@
 """Says in plain words whether a run learned, and what in its curves should worry its owner."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +14,7 @@ from sapwood.report.history import HELD_OUT, Curves
 # The first of these that a run has decides its verdict. 1 marks those in which more is better.
 JUDGED = {"reward": 1, "loss": -1, "reward_accuracy": 1, "ranking_accuracy": 1, "exact_match": 1, "f1": 1, "rougeL": 1}
 SLIGHT = 0.01  # a relative change below this is no change
+FEW_ROWS = 20  # with fewer held-out rows, any change may be chance
 
 Tone = Literal["better", "worse", "level"]
 
@@ -22,13 +24,18 @@ class Change:
     metric: str
     before: float
     after: float
+    noise: float = 0.0  # the largest change that the choice of rows may explain
 
     @property
-    def tone(self) -> Tone:
+    def direction(self) -> Tone:
         gain = (self.after - self.before) * JUDGED.get(self.metric, 0)
         if abs(gain) <= SLIGHT * max(abs(self.before), abs(self.after)):
             return "level"
         return "better" if gain > 0 else "worse"
+
+    @property
+    def tone(self) -> Tone:
+        return self.direction if abs(self.after - self.before) > self.noise else "level"
 
     def __str__(self) -> str:
         name = title(self.metric)
@@ -53,46 +60,99 @@ class Concern:
     text: str
 
 
-def verdict(curves: Curves) -> Verdict:
-    if changes := _changes(curves, HELD_OUT):
-        judged = [change for change in changes if change.metric in JUDGED][:2] or changes[:1]
-        tone, detail = judged[0].tone, f"Held-out {', and '.join(map(str, judged))}."
-        if {change.tone for change in judged} == {"better", "worse"}:
-            return Verdict("level", "The held-out figures disagree.", detail, changes)
-        words = {"better": "improved", "worse": "got worse", "level": "barely changed"}[tone]
-        return Verdict(tone, f"The model {words} on held-out data.", detail, changes)
-    changes = [change for change in _changes(curves, "") if change.metric in JUDGED]
+def verdict(curves: Curves, rows: int | None = None) -> Verdict:
+    """`rows` is how many are held out, if that is known."""
+    changes = _changes(curves, HELD_OUT, rows)
+    if curves.is_unchanged:
+        # A step that ran tokens has a gradient of zero, which AdamW still decays the weights with.
+        decay = ", but for any weight decay" if curves.idle and curves["tokens"].values.any() else ""
+        detail = f"Every step was skipped ({curves.count:,} of {curves.count:,}), so its weights are as they began"
+        return Verdict("worse", "The model is unchanged.", f"{detail}{decay}.", changes)
+    judged = [curves[HELD_OUT + name] for name in JUDGED if curves[HELD_OUT + name]]
+    if judged and judged[0].steps[-1] < curves.measured[-1]:
+        detail = f"The held-out figure at step {curves.measured[-1]:,} is not a number. See metrics.jsonl."
+        return Verdict("worse", "The model could not be measured.", detail, [])
+    if changes:
+        return _compared(curves, changes, rows)
+    changes = [change for change in _changes(curves, "", None) if change.metric in JUDGED]
     detail = f"Training {changes[0]}. " if changes else ""
-    if any(name.startswith(HELD_OUT) for name in curves):
+    if curves.measured:
         detail += "Held-out figures have been taken only once; train.eval_every sets how often they are."
         return Verdict("level", "It is too early to tell.", detail, changes)
     detail += "To see whether the model does better on new rows, set data.eval or data.eval_fraction."
     return Verdict("level", "Nothing was held out, so there is no verdict.", detail, changes)
 
 
-def _changes(curves: Curves, prefix: str) -> list[Change]:
+def _compared(curves: Curves, changes: list[Change], rows: int | None) -> Verdict:
+    judged = [change for change in changes if change.metric in JUDGED][:2]
+    detail = f"Held-out {', and '.join(map(str, judged or changes[:1]))}"
+    if not judged:
+        return Verdict(
+            "level", "No held-out loss or reward was measured, so there is no verdict.", f"{detail}.", changes
+        )
+    first, steps = judged[0], curves[HELD_OUT + judged[0].metric].steps
+    detail += f", on {count(rows, 'row')}" if rows else ""
+    if steps[0] or steps[-1] < curves.step:  # a fork, or a run that has gone on since
+        detail += f", between steps {steps[0]:,.0f} and {steps[-1]:,.0f}"
+    if {change.tone for change in judged} == {"better", "worse"}:
+        return Verdict("level", "The held-out figures disagree.", f"{detail}.", changes)
+    words = {"better": "improved", "worse": "got worse", "level": "barely changed"}[first.direction]
+    if first.tone == first.direction:
+        doubt = "" if rows or first.tone == "level" else " The run did not record on how many rows."
+        return Verdict(first.tone, f"The model {words} on held-out data.", f"{detail}.{doubt}", changes)
+    detail += ". With so few rows that may be chance: hold out more, with data.eval or data.eval_fraction."
+    return Verdict("level", f"The model may have {words}, but it is not certain.", detail, changes)
+
+
+def _noise(curves: Curves, metric: str, ends: tuple[float, float], rows: int | None) -> float:
+    """Two standard errors of the difference of two means, where the rows' variance can be had. A loss's cannot."""
+    if not rows:
+        return 0.0
+    if rows < FEW_ROWS:
+        return math.inf
+    if metric == "reward" and (spread := curves["reward_spread"]).values.any():
+        return 2 * math.sqrt(2 * float(np.square(spread.values).mean()) / rows)
+    if metric != "loss" and all(0 <= end <= 1 for end in ends):
+        return 2 * math.sqrt(sum(end * (1 - end) for end in ends) / rows)  # the most that scores in [0, 1] can vary
+    return 0.0
+
+
+def _changes(curves: Curves, prefix: str, rows: int | None) -> list[Change]:
     names = [name.removeprefix(prefix) for name in curves if name.startswith(prefix)]
     if len(parts := [name for name in names if name.startswith("reward/")]) == 1:
         names.remove(*parts)  # it would repeat the reward
     order = [*(name for name in JUDGED if name in names), *(name for name in names if name not in JUDGED)]
-    return [Change(name, curve.start, curve.end) for name in order if len(curve := curves[prefix + name]) > 1]
+    ends = {name: (curve.start, curve.end) for name in order if len(curve := curves[prefix + name]) > 1}
+    return [Change(name, *each, _noise(curves, name, each, rows)) for name, each in ends.items()]
 
 
-def concerns(curves: Curves) -> list[Concern]:
-    checks = (_skipped, _overfitting, _collapse, _no_signal, _truncation, _runaway_kl, _runaway_length)
-    return [concern for check in checks for concern in check(curves)]
+def concerns(curves: Curves, rows: int | None = None) -> list[Concern]:
+    checks = (_collapse, _no_signal, _truncation, _runaway_kl, _runaway_length)
+    return [*_skipped(curves), *_overfitting(curves, rows), *(concern for check in checks for concern in check(curves))]
 
 
 def _skipped(curves: Curves) -> Iterator[Concern]:
-    if curves.skipped:
+    if steps := curves.non_finite:
         yield Concern(
             "Non-finite steps",
-            f"{count(len(curves.skipped), 'step')}, from step {curves.skipped[0]:,}, had a non-finite loss or gradient "
+            f"{count(len(steps), 'step')}, from step {steps[0]:,}, had a non-finite loss or gradient "
             "and changed nothing. Lower train.learning_rate, or set model.precision=fp32.",
+        )
+    if len(curves.idle) > curves.count / 2:
+        if curves["groups_kept"] and not curves["groups_kept"].values.all():
+            remedy = "Steps that keep no group are skipped. Raise train.batch_size or method.max_accuracy"
+        elif curves["unscored"] or curves["no_signal"]:
+            remedy = "A prompt teaches only if its replies are scored, and differently. Check the rewards"
+        else:
+            remedy = "The loss was flat. Check it, and check the rows with `sapwood inspect`"
+        yield Concern(
+            "Skipped steps",
+            f"{len(curves.idle):,} of {count(curves.count, 'step')}, from step {curves.idle[0]:,}, "
+            f"had no gradient. {remedy}.",
         )
 
 
-def _overfitting(curves: Curves) -> Iterator[Concern]:
+def _overfitting(curves: Curves, rows: int | None) -> Iterator[Concern]:
     metric = "reward" if curves["reward"] and curves[f"{HELD_OUT}reward"] else "loss"
     held_out, training, sign = curves[HELD_OUT + metric], curves[metric], JUDGED[metric]
     if len(held_out) < 2 or len(training) < 2:
@@ -103,6 +163,8 @@ def _overfitting(curves: Curves) -> Iterator[Concern]:
     went_on = sign * (training.end - (until.mean() if len(until) else training.start)) > 0
     # A reward is a mean of a few coarse scores, so it wanders more than a loss does.
     slack = 0.1 * np.abs(held_out.values).max() if metric == "reward" else 0.02 * abs(held_out.start)
+    if metric == "reward":
+        slack = max(slack, _noise(curves, metric, (top, held_out.end), rows))
     if went_on and sign * (top - held_out.end) > slack:
         yield Concern(
             "Overfitting",
@@ -115,21 +177,25 @@ def _overfitting(curves: Curves) -> Iterator[Concern]:
 def _collapse(curves: Curves) -> Iterator[Concern]:
     for prefix, rows in ((HELD_OUT, "held-out"), ("", "training")):
         chosen, reward = curves[f"{prefix}logprob_chosen"], curves[f"{prefix}reward_chosen"]
-        if len(chosen) < (2 if prefix else 6) or (reward and reward.end > reward.start):
-            continue  # longer replies lower a step's sum too, but not its reward
-        if chosen.start - chosen.end > max(5.0, 0.5 * abs(chosen.start)):
+        if len(chosen) < (2 if prefix else 6):
+            continue
+        has_gained = reward and reward.end > reward.start  # longer replies lower a step's sum too, but not its reward
+        if not has_gained and chosen.start - chosen.end > max(5.0, 0.5 * abs(chosen.start)):
             yield Concern(
                 "Chosen log-probability is collapsing",
                 f"On {rows} rows it fell from {figure('', chosen.start)} to {figure('', chosen.end)}, so the model is "
                 "moving away from both replies. Lower train.learning_rate, raise method.beta, or run sft first.",
             )
             return
+        if chosen.steps[-1] >= curves.step:
+            return  # the held-out rows stay the same, so they settle it
 
 
 def _no_signal(curves: Curves) -> Iterator[Concern]:
     flat, spread, reward = curves["no_signal"], curves["reward_spread"], curves["reward"]
     if (flat and flat.end > 0.9) or (spread and spread.end < 1e-12):
-        is_solved = reward and reward.end > reward.start
+        # One lucky reply lifts the mean too, but by less than the replies differ.
+        is_solved = reward and reward.end - reward.start > spread.values.max(initial=0)
         yield Concern(
             "No reward signal",
             "In the last steps nearly all replies to a prompt scored the same, which teaches nothing. "
