@@ -1,10 +1,15 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
 from sapwood.cli import main
+from sapwood.config.explain import FOREIGN_ADVICE, FOREIGN_NAMES
+from sapwood.config.methods import METHODS
+from sapwood.config.root import Config
+from sapwood.training.settings import output_folder
 from sapwood.trees.tree import Branch
 from tests import plain, steps
 from tests.tiny import make_model
@@ -59,6 +64,13 @@ def test_train_reports_on_standard_error_only(sapwood):
         ("method=dpo model=./nothing", "./nothing does not exist"),
         ("method=dpo model=nobody/nothing", "nobody/nothing"),
         ("method=dpo model=.", "no config.json"),
+        ("method=dpo --learning_rate 1e-5", "Did you mean train.learning_rate=VALUE?"),
+        ("method=dpo --beta=0.1", "Did you mean method.beta=VALUE?"),
+        ("--output-dir run", "Did you mean output=VALUE?"),
+        ("--config run.yaml", "sapwood train run.yaml"),
+        ("method=dpo --use_peft", "adapter=lora"),
+        ("method=dpo gradient_accumulation_steps=8", "train.batch_size to a whole step's"),
+        ("method=dpo logging_steps=8", "log.every"),
         ("method=dpo train.step=1", "train.steps"),
         ("method=dpo output=pairs.jsonl/run", "not a writable folder"),
     ],
@@ -69,6 +81,22 @@ def test_a_mistake_gets_one_message_and_leaves_no_folder(arguments, words, sapwo
     assert (status, out, err.count("Error: ")) == (2, "", 1)
     assert words in err.splitlines()[-1]
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_method_given_as_a_command_is_told_where_it_goes(sapwood):
+    assert sapwood("sft") == (2, "", "Error: sft is a method, not a command. Run `sapwood train method=sft`.\n")
+
+
+def test_other_trainers_names_lead_to_settings_that_exist():
+    known = {key for method in METHODS for key in Config.known_keys(method)}
+    advised = set(re.findall(r"\b[a-z]+\.[a-z_]+", " ".join(FOREIGN_ADVICE.values())))
+    assert {*FOREIGN_NAMES.values(), *advised} <= known
+    assert not FOREIGN_ADVICE.keys() & {key.rpartition(".")[2] for key in known}
+
+
+@pytest.mark.parametrize(("data", "name"), [("sample:pairs", "sample-pairs"), ("in/a:b c.v2.jsonl", "abc")])
+def test_the_default_output_is_named_after_the_data(data, name):
+    assert output_folder(Config(method="dpo", model="org/m", data=data)).as_posix() == f"runs/dpo-m-{name}"
 
 
 def test_help_and_settings_do_not_import_torch():

@@ -41,7 +41,7 @@ def options(version: Annotated[bool, typer.Option("--version", help="Print the v
         raise typer.Exit
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})
 def train(settings: Settings = None) -> None:
     """Train a model. The same command again resumes.
 
@@ -49,6 +49,11 @@ def train(settings: Settings = None) -> None:
     sapwood train method=dpo model=org/model data=pairs.jsonl output=runs/first
     sapwood train run.yaml train.steps=4 method.beta=0.05
     """
+    if flags := [argument for argument in settings or () if argument.startswith("-") and not Path(argument).is_file()]:
+        from sapwood.config.explain import explain_flag
+
+        method = next((each.removeprefix("method=") for each in settings or () if each.startswith("method=")), "")
+        raise sapwood.SapwoodError(explain_flag(flags[0], list(sapwood.Config.known_keys(method))))
     sapwood.train(_config(settings))
 
 
@@ -192,11 +197,21 @@ def _print_json(rows: Iterable[dict[str, Any]]) -> None:
         print(json.dumps(row), flush=True)
 
 
+def _refuse_method_as_command(word: str) -> None:
+    """`trl sft` is how TRL starts a run."""
+    if word.isidentifier() and word not in typer.main.get_group(app).commands:
+        from sapwood.config.methods import METHODS
+
+        if word in METHODS:
+            raise sapwood.SapwoodError(f"{word} is a method, not a command. Run `sapwood train method={word}`.")
+
+
 def main() -> None:
     # Wherever torchao is installed, transformers imports it, and it reports on kernels that no run needs.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
+        _refuse_method_as_command("".join(sys.argv[1:2]))
         with memory_errors_explained():
             app(prog_name="sapwood")
     except sapwood.SapwoodError as error:

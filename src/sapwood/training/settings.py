@@ -79,7 +79,7 @@ def output_folder(config: Config) -> Path:
     if config.output:
         return Path(config.output).expanduser()
     source = config.data.train[0].path
-    data = Path(source).name.partition(".")[0] if isinstance(source, str) else "rows"
+    data = Path(re.sub("^sample:", "sample-", source)).name.partition(".")[0] if isinstance(source, str) else "rows"
     name = f"{config.method.name}-{Path(config.model.name).resolve().name}-{data}"
     return Path("runs") / re.sub(r"[^\w.-]+", "", name).strip("-")
 
