@@ -90,6 +90,7 @@ def test_the_example_losses_for_tokens_train(train):
         ({"loss": lambda chosen: chosen * torch.rand_like(chosen)}, "two results"),
         ({"loss": partial(lambda chosen, calls: chosen * next(calls), calls=count())}, "two results"),
         ({"loss": lambda chosen: chosen.detach()}, "no gradient"),
+        ({"name": "sft", "loss": lambda logp: -logp.log()}, "no finite loss"),
         ({"loss": lambda chosen: chosen.tolist()}, "returned a list"),
         ({"loss": lambda policy_chosen_logps: 0}, "needs 'policy_chosen_logps'.*ref_chosen"),
         ({"loss": lambda chosen: chosen.nothing}, r"AttributeError.*test_own\.py, line \d+"),

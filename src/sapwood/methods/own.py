@@ -70,6 +70,11 @@ class _Function:
                     f"{self.label} has no gradient, so nothing would be learned. "
                     "Compute it from the model's log-probabilities with torch, and do not detach it."
                 )
+            if not values.isfinite().any():
+                raise SapwoodError(
+                    f"{self.label} gave no finite loss on made-up numbers, so every step would be skipped. "
+                    "It is given log-probabilities, which are negative: check any log, root or division."
+                )
             return torch.cat([values.detach().flatten().float(), gradient.flatten()])
 
         if not _same(first := once(), once()):
