@@ -134,7 +134,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
-    parser.add_argument("--repeats", type=int, default=1, help="alternating runs of each side")
+    parser.add_argument("--repeats", type=int, default=3, help="alternating runs of each side")
     parser.add_argument("--patched", type=int, default=0, help="runs of TRL with a head that skips untrained positions")
     parser.add_argument("--trl", type=yaml.safe_load, default={}, help="more settings for TRL, as a YAML mapping")
     parser.add_argument("--sapwood", type=yaml.safe_load, default={}, help="the same for Sapwood")

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from sapwood.runtime import products
 
@@ -67,8 +68,16 @@ def test_a_tall_weight_is_multiplied_in_slices(monkeypatch):
     torch.testing.assert_close(products.linear(inputs, weight), inputs @ weight.T)
 
 
+@torch.no_grad()
+def test_a_weight_that_is_parametrised_meanwhile_is_not_read_from_its_copy(layers):
+    inputs = torch.randn(2, 24)
+    expected = inputs @ layers[0].weight.relu().T
+    with products.packed_weights([layers]):
+        parametrize.register_parametrization(layers[0], "weight", nn.ReLU())
+        torch.testing.assert_close(layers[0](inputs), expected)
+
+
 def test_tf32_lasts_for_the_block():
-    before = torch.backends.cuda.matmul.fp32_precision
     with products.fast_products(torch.device("cuda"), tf32=True):
-        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
-    assert torch.backends.cuda.matmul.fp32_precision == before != "tf32"
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32" and torch.get_float32_matmul_precision() == "high"
+    assert torch.backends.cuda.matmul.fp32_precision != "tf32" and torch.get_float32_matmul_precision() == "highest"

@@ -11,7 +11,7 @@ from sapwood.engine.scorer import Scorer
 from sapwood.engine.size import token_budget
 from sapwood.engine.team import SOLO, Team
 from sapwood.errors import SapwoodError
-from sapwood.runtime.products import float32_as
+from sapwood.runtime.products import allowing_tf32
 
 
 def make_scorer(model: PreTrainedModel, config: Config, team: Team = SOLO) -> Scorer:
@@ -19,7 +19,7 @@ def make_scorer(model: PreTrainedModel, config: Config, team: Team = SOLO) -> Sc
     # Packs run under Sapwood's own attention, on one device.
     packing = train.packing and config.model.attention is None and config.model.device != "spread"
     # The self-check follows a gradient back to each token, so it needs them all in one process.
-    with float32_as("ieee") if train.tf32 else nullcontext():
+    with allowing_tf32(False) if train.tf32 else nullcontext():
         runner = make_runner(model, packing=packing, team=replace(team, context=None))
         if train.compile and any(weight.requires_grad for weight in model.parameters()):
             runner = compiled(runner, train.activation_memory_budget)

@@ -40,9 +40,16 @@ def packed_weights(parts: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in layers:
             packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-            vars(layer)["forward"] = partial(_onednn, weight=packed, bias=layer.bias)
+            vars(layer)["forward"] = partial(_read_packed, layer, packed)
             stack.callback(delattr, layer, "forward")
         yield
+
+
+def _read_packed(layer: nn.Linear, packed: Tensor, inputs: Tensor) -> Tensor:
+    # An adapter of parameters parametrises the layer, and so changes its type, only while it runs.
+    if type(layer) is not nn.Linear:
+        return nn.Linear.forward(layer, inputs)
+    return _onednn(inputs, packed, layer.bias)
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
@@ -55,7 +62,7 @@ def fast_products(device: torch.device, *, tf32: bool = False) -> Iterator[None]
     """Within the block, float32 products take the device's quickest way."""
     with ExitStack() as stack:
         if device.type == "cuda" and tf32:
-            stack.enter_context(float32_as("tf32"))
+            stack.enter_context(allowing_tf32(True))
         if device.type == "cpu" and _is_slighted_by_mkl():
             library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
             with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
@@ -64,14 +71,14 @@ def fast_products(device: torch.device, *, tf32: bool = False) -> Iterator[None]
 
 
 @contextmanager
-def float32_as(precision: str) -> Iterator[None]:
-    """How CUDA multiplies float32: `ieee` or `tf32`."""
+def allowing_tf32(is_allowed: bool) -> Iterator[None]:
+    """Through torch's older switch: once the newer one is set, reading the older raises, and the compiler reads it."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    before, matmul.allow_tf32 = matmul.allow_tf32, is_allowed
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        matmul.allow_tf32 = before
 
 
 def _is_slighted_by_mkl() -> bool:
