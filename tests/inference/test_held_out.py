@@ -22,7 +22,7 @@ def train(tiny_model, tmp_path):
         result = sapwood.train(steps.settings(common, {"train": schedule}, *layers))
         samples = result.output / "samples.jsonl"
         lines = map(json.loads, samples.read_text().splitlines()) if samples.exists() else ()
-        metrics = [{key: value for key, value in line.items() if key != "seconds"} for line in result.metrics]
+        metrics = steps.untimed(result.metrics)
         return metrics, [line for line in lines if line["held_out"]]
 
     return run
