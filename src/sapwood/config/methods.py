@@ -57,7 +57,7 @@ class PreferenceSettings(MethodSettings):
 
 class ReferenceSettings(PreferenceSettings):
     reference: Location | None = None
-    """A separate reference model, with the same tokenizer. By default it is the model as it starts."""
+    """A separate reference model, with the same tokenizer. By default it is `model`, frozen."""
 
 
 class OptionalReferenceSettings(ReferenceSettings):

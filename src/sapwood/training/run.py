@@ -24,6 +24,7 @@ from sapwood.runtime.heap import reusing_memory
 from sapwood.runtime.origin import resolve
 from sapwood.runtime.processes import Processes, joined
 from sapwood.runtime.products import fast_products
+from sapwood.runtime.returning import returning_memory
 from sapwood.training import settings
 from sapwood.training.batches import Batches
 from sapwood.training.events import Listener, Plan
@@ -72,7 +73,7 @@ def run(config: Config, listener: Listener) -> Run:
         for line in data.totals():
             listener.note(line)
         replies = ReplyMetrics.of(config, data, batches.steps, listener)
-        stack.enter_context(reusing_memory(placement.device))
+        stack.enter_context((returning_memory if processes.splits_weights else reusing_memory)(placement.device))
         stack.enter_context(fast_products(placement.device, tf32=config.train.tf32))
         method = _build(config, placement, data, batches, start, processes, listener)
         if config.train.cache_only:
