@@ -1,5 +1,5 @@
 # The last step of latent.sh: VLPO with the paper's reward.
-# The task is easy, so it samples more freely than the paper does, and keeps every group that is partly right.
+# Stage 3 has solved the task, so this samples hot enough to err, and keeps every group that is partly right.
 method:
   name: vlpo
   max_accuracy: 0.9
@@ -11,7 +11,8 @@ reward:
   - {name: "examples/latent_reward.py:correct", weight: 0.9}
   - {name: regex, weight: 0.1, options: {pattern: '\\boxed\{.+\}'}}
 rollout:
+  temperature: 1.5
   max_new_tokens: 40
 train:
-  batch_size: 8
+  batch_size: 4
   steps: 4

@@ -3,7 +3,6 @@
 method:
   name: latent_sft
   stage: 1
-  observation_tags: false # the model never learns to write them, so it trains without them too
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 adapter: lora
 data:

@@ -101,7 +101,7 @@ def test_stage_three_counts_the_images_that_it_removes(qwen):
 def test_only_observations_may_be_labelled_and_tags_may_go(qwen):
     prepared = laid_out(qwen, [ROW], 2, observations_only=True)
     assert [run for run in runs(prepared, prepared.train[0].tree) if run[2]] == [("OBSERVATION", "42", 1)]
-    prepared = laid_out(qwen, [ROW], 2, observation_tags=False, emphasis=3)
+    prepared = laid_out(qwen, [ROW], 2, observation_tags=False, observation_weight=3)
     assert runs(prepared, prepared.train[0].tree) == [run for run in expected(2, 3) if run[0] not in ("OPEN", "CLOSE")]
 
 

@@ -16,6 +16,8 @@ from sapwood.methods.latent import teacher
 from sapwood.models.load import load
 from sapwood.runtime.device import place
 from sapwood.runtime.latent_record import LatentRecord
+from sapwood.training.events import Listener
+from sapwood.training.score import score
 from sapwood.trees.roles import MARKUP
 from sapwood.trees.visibility import Rules
 from tests import steps, tiny_vision
@@ -66,14 +68,23 @@ def test_the_three_stages_and_vlpo_run_in_turn(run, tmp_path, family, adapter):
         assert AutoModelForImageTextToText.from_pretrained(last.output / "model").lm_head.out_features == size + 5
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_new_markup_can_be_ranked_first_and_loads_alike_every_time(tmp_path, tied):
-    base = tiny_vision.save_model(tmp_path, "idefics3", tied=tied)
+@pytest.mark.parametrize(("tied", "spare"), [(False, 0), (True, 0), (False, 20)])
+def test_new_markup_can_be_ranked_first_and_loads_alike_every_time(tmp_path, tied, spare):
+    size = len(tiny_vision.make_tokenizer("idefics3"))
+    base = tiny_vision.save_model(tmp_path, "idefics3", tied=tied, vocab_size=size + spare)
+    padded = AutoModelForImageTextToText.from_pretrained(base)
+    padded.lm_head.weight.data[size:] = 0
+    padded.save_pretrained(base)
     model = Config(**layer(1, {"name": base, "special_tokens": ["<mine>"]})).model
     first, second = (load(model, place(model)).model.lm_head.weight for _ in range(2))
     assert torch.equal(first, second)
-    assert (first[-6:-1] @ first.T).argmax(1).tolist() == list(range(len(first) - 6, len(first) - 1))
-    torch.testing.assert_close(first[-1], first[:-6].mean(0))
+    assert (first[size : size + 5] @ first.T).argmax(1).tolist() == list(range(size, size + 5))
+    torch.testing.assert_close(first[size + 5], first[:size].mean(0) * (not spare))
+
+
+def test_score_refuses_rows_with_slots(staged):
+    with pytest.raises(SapwoodError, match="score does not make the latents"):
+        next(score(Config(**layer(2, staged(1))), Listener()))
 
 
 def test_teacher_states_are_cached_by_content(run, staged, cache, tmp_path, monkeypatch):
@@ -88,11 +99,11 @@ def test_teacher_states_are_cached_by_content(run, staged, cache, tmp_path, monk
         return len(ran)
 
     assert rows_run() == 4 and not (tmp_path / "cache" / "model").exists()
-    assert rows_run(teacher=shutil.copytree(staged(1), tmp_path / "copy"), slots=5, hide_slots=True) == 0
+    assert rows_run(teacher=shutil.copytree(staged(1), tmp_path / "copy"), slots=5, hide_question_images=True) == 0
     damaged = next(cache.glob("teacher/*/*"))
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\x01")
     assert rows_run() == 1
-    assert rows_run(align_layers="last") == 4
+    assert rows_run(alignment_layers="last") == 4
     assert rows_run(teacher_image_tokens=tiny_vision.TILE_TOKENS) == 4
     assert rows_run({"model": {"precision": "bf16"}}) == 4
 
@@ -138,6 +149,7 @@ def test_each_stage_checks_what_it_starts_from_and_learns_from(staged, tmp_path,
         (layer(3, staged(1), teacher=staged(2), slots=4), "Set method.slots=3"),
         (layer(2, staged(1), teacher=wider), "width 64, and the model is .* width 32"),
         (layer(2, staged(1)) | {"train": {"packing": False}}, "on the plain path"),
+        (layer(2, staged(1), require_observation=False) | {"data": [kit.row(0, steps=0)]}, "no latents to learn"),
         (vlpo | {"model": base}, "vlpo starts from .* stage 3, and .* has no latent tokens"),
         (vlpo | {"model": staged(1)}, "vlpo starts from .* stage 3, and .* is a result of stage 1"),
         (vlpo | {"model": wider}, "Set rollout.latent_slots"),
@@ -156,7 +168,9 @@ def test_each_stage_checks_what_it_starts_from_and_learns_from(staged, tmp_path,
         ({"stage": 1, "teacher": "x"}, "teacher would have no effect"),
         ({"stage": 2, "edge_mask_ratio": 0.5}, "it is for stage 3"),
         ({"stage": 2, "alignment_weight": 0, "teacher": "x"}, "alignment_weight is 0"),
-        ({"stage": 2, "observations_only": True, "emphasis": 3}, "emphasis would have no effect"),
+        ({"stage": 2, "observations_only": True, "observation_weight": 3}, "observation_weight would have no effect"),
+        ({"stage": 2, "hide_slots": True}, "hides from the aligned tokens"),
+        ({"stage": 2, "observations_see": "own_image"}, "hides from the aligned tokens"),
         ({"stage": 2, "balancing_weight": 0.1}, "balancing_weight would have no effect"),
         ({"stage": 3}, "method.teacher"),
         ({"stage": 3, "teacher": "x", "observations_see": "own_slots"}, "it is for stage 2"),

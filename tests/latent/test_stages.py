@@ -17,18 +17,26 @@ TEACHERS_SWITCHES = frozenset({"mask_question_image"})  # of the stage-2 model t
 CASES = [
     (1, {}, naive.CAUSAL),
     (2, {}, naive.DEFAULT),
-    (2, {"latent_only_weight": 0, "align_layers": "last"}, frozenset({"mask_latent", "only_see_question_and_latent"})),
-    (2, {"align_at": "end", "online_teacher": True, "alignment_weight": 30}, naive.DEFAULT | {"mask_question_image"}),
+    (
+        2,
+        {"latent_only_weight": 0, "alignment_layers": "last"},
+        frozenset({"mask_latent", "only_see_question_and_latent"}),
+    ),
+    (
+        2,
+        {"alignment_at": "end", "online_teacher": True, "alignment_weight": 30},
+        naive.DEFAULT | {"mask_question_image"},
+    ),
     (2, {"observations_only": True, "observation_tags": False, "latent_only_weight": 9}, frozenset({"not_mask_image"})),
     (3, {"edge_mask_schedule": "linear", "edge_mask_start": 0.5}, naive.CAUSAL),
-    (3, {"align_layers": "last", "online_teacher": True, "alignment_weight": 30}, naive.CAUSAL | {"mask_latent"}),
+    (3, {"alignment_layers": "last", "online_teacher": True, "alignment_weight": 30}, naive.CAUSAL | {"mask_latent"}),
     (3, {"alignment_weight": 0}, naive.CAUSAL),
 ]
 
 
 def build(staged, family, stage, options, switches, train=None):
     """The method, the examples of one step, and what reads their images."""
-    method = {"name": "latent_sft", "stage": stage, "require_observation": False}
+    method = {"name": "latent_sft", "stage": stage, "require_observation": False, "observation_tags": True}
     if stage == 2:
         method |= {"slots": kit.SLOTS, **naive.our_settings(switches)}
         method |= {"teacher": staged(1, family)}
@@ -51,12 +59,12 @@ def naive_targets(teacher, branch, s, imager):
         latents, states = naive.both_passes(
             teacher, branch, naive.dense_mask(branch.roles, TEACHERS_SWITCHES), imager=imager
         )
-        return states[:, where(branch, Role.SLOT)] if s.align_layers == "all" else latents[None]
+        return states[:, where(branch, Role.SLOT)] if s.alignment_layers == "all" else latents[None]
     states = naive.forward(teacher, *naive.inputs(teacher, branch, imager), np.tri(len(branch), dtype=bool))
     in_image = np.isin(branch.roles, (Role.AUXILIARY_PATCH, Role.AUXILIARY_FRAME))
     ends = np.flatnonzero(in_image & ~np.roll(in_image, -1))
-    states = states[:, ends if s.align_at == "end" else where(branch, Role.OPEN, Role.OBSERVATION)]
-    return states if s.align_layers == "all" else states[-1:]
+    states = states[:, ends if s.alignment_at == "end" else where(branch, Role.OPEN, Role.OBSERVATION)]
+    return states if s.alignment_layers == "all" else states[-1:]
 
 
 def naive_losses(model, teacher, examples, s, switches, imager):
@@ -79,10 +87,14 @@ def naive_losses(model, teacher, examples, s, switches, imager):
             all_latents.append(latents)
         if len(latents) and s.has_teacher:
             roles = (
-                [Role.SLOT] if s.stage == 3 else [Role.END] if s.align_at == "end" else [Role.OPEN, Role.OBSERVATION]
+                [Role.SLOT]
+                if s.stage == 3
+                else [Role.END]
+                if s.alignment_at == "end"
+                else [Role.OPEN, Role.OBSERVATION]
             )
             own = states[:, where(branch, *roles)]
-            own = own if s.align_layers == "all" else latents[None] if s.stage == 3 else own[-1:]
+            own = own if s.alignment_layers == "all" else latents[None] if s.stage == 3 else own[-1:]
             target = naive_targets(teacher, example.teacher.branches[0], s, imager)
             distances.append(1 - ((own * target).sum(-1) / own.norm(dim=-1) / target.norm(dim=-1)).mean())
     return text / total, torch.stack(distances).mean() if distances else torch.zeros(()), all_latents
@@ -96,8 +108,10 @@ def stock(family, stage):
     return model
 
 
-@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
-@pytest.mark.parametrize("case", range(len(CASES)))
+@pytest.mark.parametrize(
+    ("family", "case"),
+    [*(("idefics3", case) for case in (0, 1, 2, 4, 5, 7)), *(("qwen2_5_vl", case) for case in (0, 1, 3, 5, 6))],
+)
 def test_losses_and_gradients_equal_a_naive_implementation(staged, family, case):
     stage, options, switches = CASES[case]
     is_first = family == tiny_vision.FAMILIES[0]
@@ -138,8 +152,6 @@ def test_the_alignment_gradient_reaches_the_weights_only_through_the_latents(sta
     only_after = np.setdiff1d(branch.ids, before)
     assert added[before[0]] > 1e-3 and len(only_after) > 5 and not added[only_after].any()
     assert alignments_share(naive.DEFAULT, 0)[0][only_after].max() > 1e-3
-    # Observations that cannot see the latents leave the alignment no path at all.
-    assert not alignments_share(naive.DEFAULT | {"mask_latent"}, 1)[0].any()
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)

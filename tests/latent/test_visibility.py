@@ -25,7 +25,7 @@ def random_branch(rng, **layout):
 
 
 def rules_of(switches):
-    return LatentSettings(stage=2, **naive.our_settings(switches)).rules
+    return LatentSettings(stage=2, alignment_weight=0, **naive.our_settings(switches)).rules
 
 
 def row_of(branch, switches=naive.DEFAULT):

@@ -97,7 +97,7 @@ def test_the_loss_and_gradient_are_the_papers(staged, family, budget):
     loss.backward()
     assert ((ratio > 3) & (advantages < 0)).any() and (difference == -10).any() and ((logp - old).abs() > 10).any()
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-4)
-    assert (metrics["groups_kept"], metrics["accuracy"], metrics["replies"]) == (3 / 5, 8 / 19, 13)
+    assert (metrics["kept_share"], metrics["accuracy"], metrics["replies"]) == (3 / 5, 8 / 19, 13)
     plain.assert_same_gradients(plain.gradients(ours), plain.gradients(model), 1e-3)
 
 

@@ -93,7 +93,7 @@ def test_one_lucky_or_unlucky_reply_raises_no_alarm_and_no_hope():
 
 
 def test_a_vlpo_run_that_kept_no_group_is_unchanged_whatever_its_held_out_reward_did():
-    lines = ramp(grad_norm=(0, 0), tokens=(0, 0), groups_kept=(0, 0), held_out=[{"reward": 0.2}, {"reward": 0.9}])
+    lines = ramp(grad_norm=(0, 0), tokens=(0, 0), kept_share=(0, 0), held_out=[{"reward": 0.2}, {"reward": 0.9}])
     result, (concern,) = verdict(Curves(lines), 100), concerns(Curves(lines), 100)
     assert result.headline == "The model is unchanged." and "20 of 20" in result.detail
     assert "method.max_accuracy" in concern.text

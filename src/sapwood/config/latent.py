@@ -12,9 +12,16 @@ from sapwood.trees.visibility import Rules, View
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
-TEACHER_KEYS = ("teacher", "online_teacher", "teacher_image_tokens", "align_layers", "align_at", "latent_only_weight")
+TEACHER_KEYS = (
+    "teacher",
+    "online_teacher",
+    "teacher_image_tokens",
+    "alignment_layers",
+    "alignment_at",
+    "latent_only_weight",
+)
 STAGE_2_KEYS = (
-    *("observations_only", "align_at", "latent_only_weight"),
+    *("observations_only", "alignment_at", "latent_only_weight"),
     *("hide_question_images", "slots_see_context", "hide_auxiliary_images", "observations_see"),
 )
 STAGE_3_KEYS = ("edge_mask_ratio", "edge_mask_schedule", "edge_mask_start", "edge_mask_end")
@@ -30,12 +37,12 @@ class LatentSettings(Section):
     """1 reads the auxiliary images, 2 learns latents beside them, and 3 learns latents without them."""
     slots: PositiveInt = 8
     """Stages 2 and 3: the number of latents in a block. The saved model records it."""
-    emphasis: PositiveFloat | None = None
+    observation_weight: PositiveFloat | None = None
     """The weight of an observation's tokens, where others have 1. By default it is 2 in stage 1, and then 4."""
     observations_only: bool = False
     """Stage 2: train on the observations' content and on no other text."""
-    observation_tags: bool = True
-    """Whether the model reads the observation tags. It never learns to write them, so false matches its replies."""
+    observation_tags: bool = False
+    """Keep the observation tags as inputs, as the paper does. The model never learns to write them in its replies."""
     require_observation: bool = True
     """Whether a row with no observation after an auxiliary image is dropped."""
 
@@ -47,9 +54,9 @@ class LatentSettings(Section):
     """The teacher's image budget, where it is not `data.image_tokens`. It has the same keys."""
     alignment_weight: NonNegativeFloat = 2.0
     """Stages 2 and 3: α, the weight of the cosine distance to the teacher's states. At 0 there is no teacher."""
-    align_layers: Literal["all", "last"] = "all"
+    alignment_layers: Literal["all", "last"] = "all"
     """The input embeddings and every layer's output, or the last output alone, which in stage 3 is the latent."""
-    align_at: Literal["observations", "end"] = "observations"
+    alignment_at: Literal["observations", "end"] = "observations"
     """Stage 2: where states are compared. `end` holds a block's last token to its image's in the teacher."""
     latent_only_weight: NonNegativeFloat = 2.0
     """Stage 2: λ. Alignment reaches the weights only through the latents, times λ; at 0 it takes every path."""
@@ -75,8 +82,9 @@ class LatentSettings(Section):
     """The share that the schedule ends at."""
 
     @property
-    def observation_weight(self) -> float:
-        return self.emphasis or (2.0 if self.stage == 1 else 4.0)
+    def emphasis(self) -> float:
+        """`observation_weight`, or the stage's default."""
+        return self.observation_weight or (2.0 if self.stage == 1 else 4.0)
 
     @property
     def has_teacher(self) -> bool:
@@ -107,6 +115,12 @@ class LatentSettings(Section):
         left = 1 - progress if self.edge_mask_schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.edge_mask_end + (self.edge_mask_start - self.edge_mask_end) * left
 
+    def _aligned_tokens_see_slots(self) -> bool:
+        view = self.observations_see if self.alignment_at == "observations" else "context"
+        if self.hide_slots:
+            return view == "question_text_and_slots"
+        return view != "own_image" or self.observation_tags  # the opening tag is aligned too
+
     @model_validator(mode="after")
     def _settings_take_effect(self) -> Self:
         if self.stage != 2:
@@ -119,11 +133,16 @@ class LatentSettings(Section):
         if not self.alignment_weight:
             self.refuse_changed(*TEACHER_KEYS, because="alignment_weight is 0")
         if self.observations_only:
-            self.refuse_changed("emphasis", because="observations_only leaves no other token to outweigh")
+            self.refuse_changed("observation_weight", because="observations_only leaves no other token to outweigh")
         if self.edge_mask_schedule:
             self.refuse_changed("edge_mask_ratio", because="edge_mask_schedule sets the share")
         else:
             self.refuse_changed("edge_mask_start", "edge_mask_end", because="edge_mask_schedule is not set")
+        if self.stage == 2 and self.has_teacher and self.latent_only_weight and not self._aligned_tokens_see_slots():
+            raise ValueError(
+                "the alignment reaches the weights only through the latents, which hide_slots or observations_see "
+                "hides from the aligned tokens. Set latent_only_weight=0, or let them see the slots"
+            )
         if self.stage == 3 and self.has_teacher and self.teacher is None:
             raise ValueError("stage 3 learns its latents from stage 2's result. Name that run as method.teacher")
         return self

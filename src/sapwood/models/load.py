@@ -103,6 +103,11 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
         )
     options = _options(origin, config, placement, quantized)
     base, report = fetch("weights", origin.name, lambda: auto.from_pretrained(origin.base.path, **options))
+    grows = bool(origin.adapter or origin.settings.special_tokens or origin.settings.tokenizer)
+    is_coarser = placement.mapped and base.dtype.itemsize < placement.dtype.itemsize
+    if is_coarser and (grows or any(buffer.dtype == base.dtype for buffer in base.buffers())):
+        # New rows and such buffers are computed, not read, and would keep the rounding of the files' type.
+        return load_base(model, Placement(torch.device("cpu"), placement.dtype), classifier=classifier)
     missing = set(report["missing_keys"])
     if classifier and not isinstance(getattr(base, "score", None), torch.nn.Linear):
         raise SapwoodError(f"The model {origin.name} does not score a text from its last token. Name a decoder model.")
@@ -114,7 +119,7 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
             f"The files of the model {origin.name} lack {len(missing)} of its weights, such as {min(missing)}, "
             "which would be left random. Check that its config and its weights belong together."
         )
-    if origin.adapter or origin.settings.special_tokens or origin.settings.tokenizer:
+    if grows:
         _fit_to_tokenizer(base, model)
     if base.can_generate() and origin.adapter:
         base.generation_config = hub.load_generation_config(origin) or base.generation_config
@@ -152,19 +157,27 @@ def _fit_to_tokenizer(base: PreTrainedModel, model: Model) -> None:
         for module in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
             for parameter in module.parameters():
                 parameter[rows:] = parameter[:rows].float().mean(0)
-        _set_markup_apart(base, tokenizer.get_added_vocab(), rows)
+    _set_markup_apart(base, resolve(model), tokenizer.get_added_vocab(), rows)
     if not base.can_generate() and resolve(model).adapter:
         # An adapter has no config of its own to say which token a classifier skips as padding.
         base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 
-def _set_markup_apart(base: PreTrainedModel, added: dict[str, int], rows: int) -> None:
-    """Spreads new latent markup around the mean as the other rows are spread.
+def _set_markup_apart(base: PreTrainedModel, origin: Origin, added: dict[str, int], rows: int) -> None:
+    """Gives latent markup that is new to the model seeded rows, spread around the mean as the others are.
 
-    A model must learn to write a block's start, and no state can rank the mean row above all the others.
+    A model must learn to write a block's start, and no state can rank the mean row above all the others. The spare
+    rows of a padded vocabulary are no better, being all alike.
     """
-    ids, generator = [added.get(token, 0) for token in MARKUP], torch.Generator().manual_seed(0)
+    if not all(token in added for token in MARKUP):
+        return
+    ids = [added[token] for token in MARKUP]
+    if min(ids) < rows:
+        own = origin.settings.model_copy(update={"special_tokens": ()})
+        if own.tokenizer or not hub.load_tokenizer(own).get_added_vocab().keys().isdisjoint(MARKUP):
+            return
+    generator = torch.Generator().manual_seed(0)
     modules = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
-    for weight in dict.fromkeys(module.weight for module in modules) if min(ids) >= rows else ():
-        noise = torch.randn(len(ids), weight.shape[1], generator=generator).to(weight.device)
-        weight[ids] += (noise * weight[:rows].float().std(0)).to(weight.dtype)
+    for weight in dict.fromkeys(module.weight for module in modules):
+        known, noise = weight[: min(rows, *ids)].float(), torch.randn(len(ids), weight.shape[1], generator=generator)
+        weight[ids] = (known.mean(0) + noise.to(weight.device) * known.std(0)).to(weight.dtype)

@@ -139,7 +139,7 @@ def _skipped(curves: Curves) -> Iterator[Concern]:
             "and changed nothing. Lower train.learning_rate, or set model.precision=fp32.",
         )
     if len(curves.idle) > curves.count / 2:
-        if curves["groups_kept"] and not curves["groups_kept"].values.all():
+        if curves["kept_share"] and not curves["kept_share"].values.all():
             remedy = "Steps that keep no group are skipped. Raise train.batch_size or method.max_accuracy"
         elif curves["unscored"] or curves["no_signal"]:
             remedy = "A prompt teaches only if its replies are scored, and differently. Check the rewards"

@@ -18,6 +18,11 @@ ROWS_AT_ONCE = 32
 
 def score(config: Config, listener: Listener) -> Iterator[dict[str, Any]]:
     """For each input row in file order, the summed log-probability of each branch; None for a dropped row."""
+    if config.latent and config.latent.stage > 1:
+        raise SapwoodError(
+            f"score does not make the latents that stage {config.latent.stage} of latent_sft needs. "
+            "Set method=sft to score the answers' words, or data.eval in a run for its held-out loss."
+        )
     data = prepare_data(config, allow_empty=True)
     if data.kind == "prompts":
         raise SapwoodError("These rows are read as prompts, so they have no reply to score. Set method=sft or dpo.")

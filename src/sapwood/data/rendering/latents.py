@@ -56,7 +56,7 @@ class LatentLayout:
         return cls(
             settings.stage,
             settings.slots,
-            settings.observation_weight,
+            settings.emphasis,
             settings.observations_only,
             settings.observation_tags,
             settings.require_observation,

@@ -11,6 +11,7 @@ from torch.nn.functional import cosine_similarity
 from sapwood.data.records import Example
 from sapwood.engine.latents import Ran, Row
 from sapwood.engine.scorer import Scores
+from sapwood.errors import SapwoodError
 from sapwood.methods.base import Context, Pass, Term, Work
 from sapwood.methods.latent.lineage import check_start
 from sapwood.methods.latent.scorer import LatentScorer, LatentScores, check_packed
@@ -18,6 +19,7 @@ from sapwood.methods.latent.teacher import Alignment, Teacher
 from sapwood.methods.supervised import Supervised
 from sapwood.runtime.latent_record import LatentRecord
 from sapwood.runtime.seeds import derive
+from sapwood.trees.roles import Role
 from sapwood.trees.tree import Branch
 from sapwood.trees.visibility import Rules, dropped_patches, sight
 
@@ -29,6 +31,13 @@ class LatentSFT(Supervised):
         self.settings = settings = config.latent
         self._seed, self._steps, self._alignment = config.train.seed, context.steps, Alignment(settings)
         check_start(config.model, settings.stage)
+        if settings.stage > 1 and not any(
+            Role.SLOT in np.asarray(e.tree.branches[0].roles) for e in context.data.train
+        ):
+            raise SapwoodError(
+                f"No row of data.train has an auxiliary image, so stage {settings.stage} has no latents to learn. "
+                "Add rows whose answers have a placeholder and an image, or use method=sft."
+            )
         self.teacher = Teacher(context, settings) if settings.has_teacher else None
         self.reference_key = self.teacher.key if self.teacher else None
         super().__init__(context)

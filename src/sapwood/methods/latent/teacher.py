@@ -35,17 +35,19 @@ class Alignment:
     def layers(self) -> Layers:
         # Stage 3's last output is the latent itself, which is its slot's input.
         return (
-            "input" if self.settings.stage == 3 and self.settings.align_layers == "last" else self.settings.align_layers
+            "input"
+            if self.settings.stage == 3 and self.settings.alignment_layers == "last"
+            else self.settings.alignment_layers
         )
 
     def in_student(self, branch: Branch) -> Indices:
         if self.settings.stage == 3:
             return np.flatnonzero(branch.roles == Role.SLOT)
-        roles = (Role.END,) if self.settings.align_at == "end" else (Role.OPEN, Role.OBSERVATION)
+        roles = (Role.END,) if self.settings.alignment_at == "end" else (Role.OPEN, Role.OBSERVATION)
         return np.flatnonzero(np.isin(np.asarray(branch.roles), roles))
 
     def in_teacher(self, branch: Branch) -> Indices:
-        if self.settings.align_at != "end":
+        if self.settings.alignment_at != "end":
             return self.in_student(branch)
         auxiliary = np.isin(np.asarray(branch.roles), (Role.AUXILIARY_PATCH, Role.AUXILIARY_FRAME))
         return np.array([image.stop - 1 for image in branch.images if auxiliary[image.start]], dtype=np.int64)

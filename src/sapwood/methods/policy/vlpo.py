@@ -49,16 +49,18 @@ class VLPO(PolicyGradient):
         kept = [group for group in groups.values() if most is None or 0 < fmean(map(_is_correct, group)) <= most]
         work = super().learn([reply for group in kept for reply in group], step)
         if not work.metrics:
+            remedy = "Use harder prompts, or raise rollout.temperature or method.max_accuracy"
             logger.warning(
                 "Step %d is skipped: no group was kept. A reply is correct when the first reward gives it 1, and "
-                "%d of %d were. Raise train.batch_size, or method.max_accuracy.",
+                "%d of %d were. %s.",
                 *(step, len(self._correct), len(replies)),
+                remedy if self._correct else "Check that reward in samples.jsonl, or use easier prompts",
             )
         metrics = {
             "accuracy": Term(len(self._correct), len(replies)),
-            "groups_kept": Term(len(kept), len(groups)),
+            "kept_share": Term(len(kept), len(groups)),
             "length_penalty": mean_of(penalties),
-            "thinking": mean_of([reply.branch.latents is not None for reply in replies]),
+            "latent_rate": mean_of([reply.branch.latents is not None for reply in replies]),
         }
         return replace(work, metrics={**metrics, **work.metrics})
 
