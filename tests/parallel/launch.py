@@ -23,7 +23,7 @@ class Ended:
 
 def start(environment, action, *arguments):
     reader, writer = CONTEXT.Pipe(duplex=False)
-    environment = {"SAPWOOD_CACHE": os.environ["SAPWOOD_CACHE"], "CUDA_VISIBLE_DEVICES": "", **environment}
+    environment = {"SAPWOOD_CACHE": os.environ.get("SAPWOOD_CACHE", ""), "CUDA_VISIBLE_DEVICES": "", **environment}
     process = CONTEXT.Process(target=_main, args=(writer, environment, action, arguments))
     process.start()
     writer.close()

@@ -48,7 +48,7 @@ class Reward:
         offered = [*ALWAYS, *WHEN_NAMED, *columns]
         for name in self.signature.required:
             if name not in offered:
-                nearest = get_close_matches(name, offered, n=1)
+                nearest = get_close_matches(name, offered, n=1, cutoff=0.75)
                 remedy = f"Did you mean '{nearest[0]}'?" if nearest else "Add it, or rename the argument."
                 raise self._fault(f"needs a column '{name}', which the data lacks", f"{present} {remedy}")
 
