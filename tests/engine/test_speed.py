@@ -2,11 +2,14 @@
 
 import gzip
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_mask
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,11 +18,12 @@ import sapwood
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.data.setup import prepare_data
-from sapwood.engine import attention, check
+from sapwood.engine import attention, check, flex
 from sapwood.engine.check import make_runner
 from sapwood.engine.replies import Request
 from sapwood.engine.sampler import LocalSampler
 from sapwood.engine.scorer import Scorer
+from sapwood.engine.seam import Unsupported
 from sapwood.engine.size import attention_flops, tokens_within
 from sapwood.errors import SapwoodError
 from sapwood.models.recompute import recompute_layers
@@ -176,6 +180,19 @@ def test_compiled_layers_that_differ_are_refused(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda forward, dynamic: lambda *given, **named: 1 + forward(*given, **named))
     with pytest.raises(SapwoodError, match=r"differ.*Remove train.compile"):
         check.compiled(make_runner(make_model()), 1.0)
+
+
+@pytest.mark.parametrize("flaw", [None, "outputs", "gradients"])
+def test_the_check_of_flex_attention_reaches_past_its_first_block(flaw, monkeypatch):
+    def kernel(q, k, v, block_mask, **options):
+        visible = create_mask(block_mask.mask_mod, 1, 1, q.shape[2], k.shape[2], q.device)
+        output = scaled_dot_product_attention(q, k, v, visible, **options)
+        error = {None: 0, "outputs": output, "gradients": output - output.detach()}[flaw]
+        return output + error * (torch.arange(q.shape[2]) >= flex.BLOCK)[:, None]
+
+    monkeypatch.setattr(flex, "_kernel", lambda: kernel)
+    with pytest.raises(Unsupported, match=flaw) if flaw else nullcontext():
+        check._check_flex(make_runner(make_model()))
 
 
 def test_a_run_logs_its_speed_and_traces_the_step_asked_for(tiny_model, tmp_path):

@@ -61,7 +61,8 @@ def test_replies_that_only_end_early_match_the_loop(tokens):
 def test_long_replies_stay_accurate_in_float32(share):
     rewards, values, mask = noise(2, 1024), noise(2, 1024), torch.rand(2, 1024) < share
     for gamma, lam in [(1, 1), (0.999, 0.95), (0.5, 0.1), (1e-3, 1), (0, 0)]:
-        advantages, _ = f.gae(rewards.float(), values.float(), mask, gamma=gamma, lam=lam)
+        with torch.autocast("cpu"):
+            advantages, _ = f.gae(rewards.float(), values.float(), mask, gamma=gamma, lam=lam)
         assert_close(advantages, loop_gae(rewards, values, mask, gamma, lam).float(), rtol=0, atol=5e-5)
 
 

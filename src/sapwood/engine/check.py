@@ -98,31 +98,42 @@ def compiled(runner: Runner, activation_budget: float) -> Runner:
     """`runner` with its layers compiled, and on CUDA with FlexAttention, each held to what it gave before."""
     probe = _probe(runner.model)
     before = _trace(runner, probe)
-
-    def check(other: Runner) -> Runner:
-        after = _trace(other, probe)
-        _compare(other, after.states, before.states, "its outputs")
-        if after.leak > max(before.leak, SAME_SHAPES[_rounding(runner)]):
-            raise Unsupported("a token sees others than its ancestors")
-        return other
-
     if runner.last_layer:
         runner.last_layer.remove()  # the layer would need code of its own
     runner = replace(runner, last_layer=None, is_thrifty=False)
     if runner.packed and runner.model.device.type == "cuda":
         try:
-            runner = check(replace(runner, attention=FlexAttention))
+            _check_flex(runner)
+            runner = replace(runner, attention=FlexAttention)
         except Exception as error:
             logger.warning("Attention runs through SDPA, because FlexAttention failed its check: %s.", _reason(error))
     try:
         if not (layers := layers_of(runner.module)):
             raise Unsupported("it marks no layers")
         compile_layers(layers, activation_budget)
-        return check(runner)
+        _check_trace(runner, probe, before)
     except Exception as error:
         raise SapwoodError(
             f"The model {runner.model.name_or_path} cannot be compiled here: {_reason(error)}. Remove train.compile."
         ) from error
+    return runner
+
+
+def _check_flex(runner: Runner) -> None:
+    """At two lengths, with blocks of each kind: skipped, masked and whole."""
+    for times in (29, 45):
+        probe = [Branch(branch.ids.repeat(times), branch.trained.repeat(times)) for branch in _probe(runner.model)]
+        expected = _trace(runner, probe, 7 * times)
+        actual = _check_trace(replace(runner, attention=FlexAttention), probe, expected)
+        _compare(runner, actual.gradient.view(1, -1), expected.gradient.view(1, -1), "its gradients")
+
+
+def _check_trace(runner: Runner, probe: list[Branch], expected: "_Trace") -> "_Trace":
+    actual = _trace(runner, probe, len(expected.gradient))
+    _compare(runner, actual.states, expected.states, "its outputs")
+    if actual.leak > max(expected.leak, SAME_SHAPES[_rounding(runner)]):
+        raise Unsupported("a token sees others than its ancestors")
+    return actual
 
 
 def _with_vision(runner: Runner, text: Branch) -> tuple[Runner, Callable[[Runner], None]]:
@@ -177,10 +188,11 @@ def _probe(model: PreTrainedModel) -> list[Branch]:
 class _Trace:
     states: Tensor  # at every token of every branch
     leak: float  # how far one token depends on others than its ancestors, relative to all that it depends on
+    gradient: Tensor  # at the inputs of those ancestors
 
 
 @torch.enable_grad()
-def _trace(runner: Runner, probe: list[Branch]) -> _Trace:
+def _trace(runner: Runner, probe: list[Branch], count: int = 4) -> _Trace:
     """Follows the gradient of one token back to the input. Where nothing leaks it is exactly zero, even in bf16."""
     inputs: list[Tensor] = []
 
@@ -190,13 +202,13 @@ def _trace(runner: Runner, probe: list[Branch]) -> _Trace:
 
     with runner.model.get_input_embeddings().register_forward_hook(watch):
         states = runner(probe)
-    seen = states.paths[-1][:4]
+    seen = states.paths[-1][:count]
     values = states.values[seen].float()
     direction = torch.arange(values.shape[-1], device=values.device).cos()
     (gradient,) = torch.autograd.grad((values * direction).sum(), inputs[0])
     sizes = gradient.flatten(0, 1).double().norm(dim=-1)
     leak = sizes[np.setdiff1d(np.arange(len(sizes)), seen)].sum() / sizes.sum().clamp(min=1e-300)
-    return _Trace(states.values.detach()[np.concatenate(states.paths)], leak.item())
+    return _Trace(states.values.detach()[np.concatenate(states.paths)], leak.item(), gradient.flatten(0, 1)[seen])
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:

@@ -27,11 +27,12 @@ class Size:
     def of(cls, module: nn.Module, config: Any) -> "Size":
         """Of a mixture of experts, only the chosen ones count."""
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
-        chosen = getattr(config, "num_experts_per_tok", None)
+        chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
         share = chosen / experts if isinstance(experts, int) and isinstance(chosen, int) else 1.0
         weights = trained = 0.0
         for name, part in module.named_modules():
-            for weight in () if isinstance(part, nn.Embedding) else part.parameters(recurse=False):
+            is_idle = isinstance(part, nn.Embedding) or "original_module" in name.split(".")  # peft runs a copy of it
+            for weight in () if is_idle else part.parameters(recurse=False):
                 if weight.ndim > 1:
                     # A quantised weight may hold several numbers in an element.
                     count = part.in_features * part.out_features if isinstance(part, nn.Linear) else weight.numel()

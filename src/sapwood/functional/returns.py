@@ -64,7 +64,8 @@ def _discounted_sums(terms: Tensor, mask: Tensor, discount: float) -> Tensor:
     """
     sums = torch.where(mask, terms, 0.0)
     if sums.dtype in (torch.float32, torch.float64) and _is_unbroken(mask):
-        return torch.where(mask, _sums_by_blocks(sums, discount), 0)
+        with torch.autocast("cpu", enabled=False):
+            return torch.where(mask, _sums_by_blocks(sums, discount), 0)
     factors = torch.ones_like(sums).masked_fill(mask, discount)  # the discount across each span
     span = 1
     while span < mask.shape[1]:

@@ -5,7 +5,7 @@ import mmap
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -24,11 +24,17 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
     glibc gives each large tensor fresh pages and returns them when it is freed, so every activation is
     paid for again in page faults. Within the block, freed memory stays in the heap, on huge pages.
     """
-    for name, capacity in KERNEL_CACHES.items() if device.type == "cpu" else ():
-        os.environ.setdefault(name, capacity)
-    if not _is_managed(device):
+    with ExitStack() as stack:
+        for name in KERNEL_CACHES.keys() - os.environ.keys() if device.type == "cpu" else ():
+            os.environ[name] = KERNEL_CACHES[name]
+            stack.callback(os.environ.pop, name, None)
+        if _is_managed(device):
+            stack.enter_context(_keeping_the_heap())
         yield
-        return
+
+
+@contextmanager
+def _keeping_the_heap() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_MAX, 0)
     libc.mallopt(M_TRIM_THRESHOLD, -1)

@@ -46,11 +46,20 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-@cache
-@torch.no_grad()
+def forget_peak(device: torch.device) -> None:
+    """Starts a GPU's peak anew. A process's own cannot be."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def product_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> float:
     """The device's FLOPs a second: its best, on square matrices that are just large enough to time well."""
+    return _measure_rate(device, dtype, repeats, (torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision))
 
+
+@cache
+@torch.no_grad()
+def _measure_rate(device: torch.device, dtype: torch.dtype, repeats: int, conditions: object) -> float:
     def seconds(size: int) -> float:
         matrix = torch.linspace(-1, 1, size * size, device=device).mul_(1e3).sin_().to(dtype).view(size, size)
         _wait(device)

@@ -21,6 +21,7 @@ from sapwood.methods.base import Context, Method
 from sapwood.models.shards import local
 from sapwood.runtime.device import Placement, place
 from sapwood.runtime.heap import reusing_memory
+from sapwood.runtime.meter import forget_peak
 from sapwood.runtime.origin import resolve
 from sapwood.runtime.processes import Processes, joined
 from sapwood.runtime.products import fast_products
@@ -74,6 +75,7 @@ def run(config: Config, listener: Listener) -> Run:
             listener.note(line)
         replies = ReplyMetrics.of(config, data, batches.steps, listener)
         stack.enter_context((returning_memory if processes.splits_weights else reusing_memory)(placement.device))
+        forget_peak(placement.device)
         stack.enter_context(fast_products(placement.device, tf32=config.train.tf32))
         method = _build(config, placement, data, batches, start, processes, listener)
         if config.train.cache_only:
@@ -162,6 +164,8 @@ def _begin(loop: Loop, data: Prepared, start: Start) -> None:
     loop.listener.began(_plan(loop, data))
     if processes.count > 1:
         loop.listener.note(processes.describe())
+    if 0 < (config.train.profile_step or 0) <= start.step:
+        logger.warning("train.profile_step writes no trace, because this run starts after step %d.", start.step)
     if start.is_fork:
         loop.checkpoint()  # from here on it needs no parent, which may move on or prune that checkpoint
         loop.listener.note(f"Forked from {start.folder}.")

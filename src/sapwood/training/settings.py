@@ -59,8 +59,8 @@ def check_hardware(config: Config, placement: Placement) -> None:
     if placement.spread:
         raise SapwoodError("model.device=spread is for generate, eval and score. To train, set model.device=cuda.")
     check_optimizer(config.train, placement)
-    if config.train.tf32 and placement.device.type != "cuda":
-        raise SapwoodError("train.tf32 needs a CUDA device. Set train.tf32=false here.")
+    if config.train.tf32 and (placement.device.type, placement.precision) != ("cuda", "fp32"):
+        raise SapwoodError("train.tf32 needs a CUDA device and model.precision=fp32. Set train.tf32=false here.")
     origin = resolve(config.model)
     adapter = adapter_type(origin, config.adapter)
     if origin.settings.quantization:
