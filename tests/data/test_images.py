@@ -153,7 +153,7 @@ def test_paths_resolve_from_the_file_unless_a_root_is_set(qwen, tmp_path):
 
 @pytest.mark.parametrize("settled", [0, 10**18], ids=["by its stamp", "by its content"])
 def test_a_changed_file_is_noticed_and_an_unchanged_one_is_not_rendered_again(settled, qwen, here, monkeypatch):
-    monkeypatch.setattr(finding, "_SETTLED_NANOSECONDS", settled)
+    monkeypatch.setattr("sapwood.runtime.files.SETTLED_SECONDS", settled)
     rows = write_jsonl(here / "rows.jsonl", [chat("one.png"), chat("late.png")])
     before = load(qwen, rows, skip_malformed=True)
     with monkeypatch.context() as patched:

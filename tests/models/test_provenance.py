@@ -32,9 +32,9 @@ def test_a_base_that_has_changed_is_refused_on_loading_and_on_resuming(train, tm
 def test_a_base_is_hashed_again_only_once_it_is_touched(tmp_path, monkeypatch):
     origin, hashed, file_digest = resolve(save_model(tmp_path)), [], provenance.file_digest
     monkeypatch.setattr(provenance, "file_digest", lambda path: hashed.append(path) or file_digest(path))
-    monkeypatch.setattr(provenance, "SETTLED_SECONDS", 1e9)
+    monkeypatch.setattr("sapwood.runtime.files.SETTLED_SECONDS", 1e9)
     key = provenance.base_key(origin)
-    monkeypatch.setattr(provenance, "SETTLED_SECONDS", -1)
+    monkeypatch.setattr("sapwood.runtime.files.SETTLED_SECONDS", -1)
     assert provenance.base_key(origin) == provenance.base_key(origin) == key and len(hashed) == 2
     weights = tmp_path / "model.safetensors"
     status = weights.stat()

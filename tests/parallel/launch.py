@@ -11,7 +11,9 @@ import sapwood
 
 # Importing torch and transformers takes far longer than a tiny run, so it is done once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.parallel.warm"])
+WARM = ["pytest", "sapwood.training.run", "sapwood.report.audience", "sapwood.exporting", "peft.tuners.lora.bnb"]
+WARM += ["torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+CONTEXT.set_forkserver_preload(WARM)
 PATIENCE = 90  # seconds; only a hang takes this long
 
 

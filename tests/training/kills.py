@@ -56,12 +56,13 @@ def train_until_event(settings, moment):
     return sapwood.train(settings)
 
 
-def train_for(settings, seconds):
-    """Dies `seconds` after the run first touches its metrics."""
+def train_for(settings, moment):
+    """Dies `seconds` after the run first writes to a file of this `name`."""
+    name, seconds = moment
     timer = threading.Timer(seconds, die)
 
     def begin(event, arguments):
-        if event == "open" and str(arguments[0]).endswith("metrics.jsonl") and arguments[1] == "a" and not timer.ident:
+        if event == "open" and str(arguments[0]).endswith(name) and arguments[1] in ("a", "w") and not timer.ident:
             timer.start()
 
     sys.addaudithook(begin)
@@ -92,6 +93,8 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or METHODS:
         with tempfile.TemporaryDirectory() as scratch:
             model = save_model(f"{scratch}/model", hidden_size=256, intermediate_size=512, attention_dropout=0.1)
-            moments = [random.uniform(0, 1) for _ in range(20)]
+            moments = [("metrics.jsonl", random.uniform(0, 1)) for _ in range(15)]
+            moments += [("state.json", random.uniform(0, 0.03)) for _ in range(5)]  # a save's first file
+            random.shuffle(moments)
             drafts = kills.compare(name, model, Path(scratch), 150, kills.train_for, moments)
             print(f"{name}: bit-identical after {len(moments)} kills, {drafts} of them during a save", flush=True)

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -74,8 +75,9 @@ def test_activation_checkpointing_keeps_far_less(tiny_model):
     def kept(recompute):
         layers = {"method": "sft", "model": tiny_model, "data": steps.pairs(8)}
         method, sizes = steps.build(layers, {"train": {"activation_checkpointing": recompute}}), []
+        runner = replace(method.policy.scorer.runner, is_thrifty=False)  # whose own hooks would hide these
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-            method.policy.scorer.runner(prepare_data(Config(**layers)).train[7].tree.branches)
+            runner(prepare_data(Config(**layers)).train[7].tree.branches)
         return sum(sizes)
 
     assert kept(True) < kept(False) / 5

@@ -65,7 +65,7 @@ def test_passes_before_the_first_update_are_their_own_reference(train, scored, t
     monkeypatch.setenv("SAPWOOD_CACHE", str(tmp_path / "empty"))
     separate = train(layer, {"method": {"reference": tiny_model}}, output="separate")
     assert scored() == 13
-    assert [line | {"seconds": 0} for line in run.metrics] == [line | {"seconds": 0} for line in separate.metrics]
+    assert steps.untimed(run.metrics) == steps.untimed(separate.metrics)
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto"])

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,10 @@ from typing import Any
 from sapwood.errors import SapwoodError
 from sapwood.runtime import hub
 from sapwood.runtime.fetch import fetch
-from sapwood.runtime.files import atomic, cache_folder, digest, file_digest
+from sapwood.runtime.files import atomic, cache_folder, digest, file_digest, stamp
 from sapwood.runtime.origin import BASE_FILE, Origin
 
 logger = logging.getLogger(__name__)
-
-SETTLED_SECONDS = 3  # a file that is any newer could change again within one tick of a coarse clock
 
 
 def base_key(origin: Origin) -> str | None:
@@ -26,17 +23,16 @@ def base_key(origin: Origin) -> str | None:
 
 def _remembered_digest(path: Path) -> str:
     """A base can be many gigabytes, so it is read again only once the file system says that it was touched."""
-    status = path.stat()
-    stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    note = cache_folder("digests") / digest(str(path.resolve()), repr(stamp))
+    if not (state := stamp(path)):
+        return file_digest(path)
+    note = cache_folder("digests") / digest(str(path.resolve()), state)
     with suppress(OSError, ValueError):
         known, checksum = note.read_text().split()
         if digest(known) == checksum:
             return known
-    is_settled, found = time.time() - status.st_ctime > SETTLED_SECONDS, file_digest(path)
-    if is_settled:
-        with suppress(SapwoodError), atomic(note) as draft:
-            draft.write_text(f"{found} {digest(found)}")
+    found = file_digest(path)
+    with suppress(SapwoodError), atomic(note) as draft:
+        draft.write_text(f"{found} {digest(found)}")
     return found
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ import platformdirs
 import xxhash
 
 from sapwood.errors import SapwoodError
+
+SETTLED_SECONDS = 3  # a file that is any newer could change again within one tick of a coarse clock
 
 
 def cache_folder(kind: str) -> Path:
@@ -40,6 +43,17 @@ def digest(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def stamp(path: str | Path) -> str:
+    """Changes with any write, even one that restores the file's date. Empty if the next write might not change it."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return ""
+    if os.name != "posix" or time.time() - status.st_ctime < SETTLED_SECONDS:
+        return ""
+    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @contextmanager

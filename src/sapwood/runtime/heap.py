@@ -1,4 +1,4 @@
-"""Makes the C allocator reuse memory while a model runs on the CPU."""
+"""Tunes the C allocator while a model runs on the CPU."""
 
 import ctypes
 import mmap
@@ -12,6 +12,8 @@ import torch
 # From glibc's malloc.h, each with its default.
 M_TRIM_THRESHOLD, DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
 M_MMAP_MAX, DEFAULT_MMAP_MAX = -4, 65536
+M_MMAP_THRESHOLD, HIGHEST_MMAP_THRESHOLD = -3, 32 * 1024 * 1024  # by default it rises to this as blocks are freed
+LARGE = 256 * 1024  # bytes, from which a block is given back as soon as it is freed
 # oneDNN keeps a kernel for each shape that it meets, and no two packs have the same length. By default it keeps 1,024.
 KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 TRIM_EVERY = 16  # steps
@@ -45,6 +47,20 @@ def _keeping_the_heap() -> Iterator[None]:
         libc.mallopt(M_MMAP_MAX, DEFAULT_MMAP_MAX)
         libc.mallopt(M_TRIM_THRESHOLD, DEFAULT_TRIM_THRESHOLD)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def returning_memory(device: torch.device) -> Iterator[None]:
+    """For a sharded model, whose gathered weights would leave more holes in a heap than sharding saves."""
+    if not _is_managed(device):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, LARGE)
+    try:
+        yield
+    finally:
+        libc.mallopt(M_MMAP_THRESHOLD, HIGHEST_MMAP_THRESHOLD)
 
 
 def trim_if_due(device: torch.device, step: int) -> None:

@@ -20,12 +20,11 @@ from sapwood.methods import BUILDERS
 from sapwood.methods.base import Context, Method
 from sapwood.models.shards import local
 from sapwood.runtime.device import Placement, place
-from sapwood.runtime.heap import reusing_memory
+from sapwood.runtime.heap import returning_memory, reusing_memory
 from sapwood.runtime.meter import forget_peak
 from sapwood.runtime.origin import resolve
 from sapwood.runtime.processes import Processes, joined
 from sapwood.runtime.products import fast_products
-from sapwood.runtime.returning import returning_memory
 from sapwood.training import settings
 from sapwood.training.batches import Batches
 from sapwood.training.events import Listener, Plan

@@ -5,7 +5,6 @@ import http.client
 import os
 import re
 import stat
-import time
 import urllib.request
 from base64 import b64decode
 from dataclasses import dataclass, replace
@@ -15,14 +14,12 @@ from urllib.parse import unquote, unquote_to_bytes
 from sapwood.data.images.pixels import BadImage, decode
 from sapwood.data.records import Picture, Record, RowError
 from sapwood.errors import first_line
-from sapwood.runtime.files import digest
+from sapwood.runtime.files import digest, stamp
 
 MAX_BYTES = 100_000_000
 _TOO_LARGE = f"is over the limit of {MAX_BYTES:,} bytes. Scale it down."
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _TIMEOUT_SECONDS = 30
-
-_SETTLED_NANOSECONDS = 2 * 10**9  # the coarsest clock that a file system keeps
 
 Seen = dict[str, tuple[str, str]]
 """The files that rows have named, each with a stamp and a key of its content. Either may be empty."""
@@ -43,7 +40,7 @@ class Finder:
             if isinstance(source, str):
                 source = self._locate(source, file, seen)
             if isinstance(source, str):
-                seen[source] = _stamp(source), ""
+                seen[source] = stamp(source), ""
             content = read(source)
             key = digest(content)
             if isinstance(source, str):
@@ -87,18 +84,7 @@ def read(source: str | bytes) -> bytes:
 
 def are_unchanged(seen: Seen) -> bool:
     """A file is read again only if its stamp cannot vouch for it."""
-    return all((stamp and stamp == _stamp(path)) or key == _key(path) for path, (stamp, key) in seen.items())
-
-
-def _stamp(path: str) -> str:
-    """Changes with any write, even one that restores the file's date. Empty if the next write might not change it."""
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return ""
-    if os.name != "posix" or time.time_ns() - status.st_ctime_ns < _SETTLED_NANOSECONDS:
-        return ""
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return all((before and before == stamp(path)) or key == _key(path) for path, (before, key) in seen.items())
 
 
 def _key(path: str) -> str:
