@@ -1,4 +1,4 @@
-"""Attention over small blocks as plain matrix products, which on a CPU beats SDPA for short branches.
+"""Attention over small blocks as plain matrix products, which on a CPU is quicker than SDPA for short branches.
 
 SDPA's CPU kernel works a head at a time, and computes the weights again in the backward pass. Here the heads that
 share keys go through one product, and the weights are kept. It is all in float32, whatever the model's type.

@@ -1,7 +1,7 @@
 """Keeps fewer activations for the backward pass, by forming the cheapest of them again.
 
 An elementwise product or activation saves its own inputs, so its output need not be saved as well. In a layer like
-Llama's such outputs are two fifths of all that is kept. A CPU forms them as fast as it would fetch them from memory.
+Llama's such outputs are two fifths of all that is kept. On a CPU, forming them again adds about 3% to its time.
 """
 
 from collections.abc import Callable
