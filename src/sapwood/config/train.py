@@ -125,13 +125,9 @@ class TrainSettings(Section):
             raise ValueError(f"it needs a number of steps above 0, epoch or null, not {value!r}") from None
 
     @model_validator(mode="after")
-    def _budget_needs_compiling(self) -> Self:
+    def _agree(self) -> Self:
         if not self.compile:
             self.refuse_changed("activation_memory_budget", because="train.compile is off")
-        return self
-
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
         if self.warmup_ratio and self.warmup_steps:
             raise ValueError("warmup_ratio and warmup_steps are both set. Keep one of them")
         if not self.keep_best:

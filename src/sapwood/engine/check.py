@@ -14,13 +14,14 @@ from sapwood.engine.compiling import compile_layers
 from sapwood.engine.controls import Controls
 from sapwood.engine.flex import FlexAttention
 from sapwood.engine.image_check import ImageProbe
-from sapwood.engine.last_layer import LastLayer, layers_of
+from sapwood.engine.last_layer import LastLayer
 from sapwood.engine.runner import Runner
 from sapwood.engine.seam import IMPLEMENTATION, Unsupported
 from sapwood.engine.team import SOLO, Team
 from sapwood.engine.vision import Vision
 from sapwood.errors import SapwoodError, first_line
 from sapwood.models.quantize import is_quantized
+from sapwood.models.recompute import layers_of
 from sapwood.models.vision import reads_images
 from sapwood.trees.tree import Branch
 

@@ -3,11 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
-
-
-def layers_of(decoder: nn.Module) -> list[nn.Module]:
-    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 class LastLayer:

@@ -5,11 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.errors import SapwoodError
+
+
+def layers_of(decoder: nn.Module) -> list[nn.Module]:
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def recompute_layers(model: PreTrainedModel) -> None:
@@ -18,7 +23,7 @@ def recompute_layers(model: PreTrainedModel) -> None:
     transformers' own switch acts only in training mode, which would also turn dropout on. torch's hooks
     allow only one backward pass, and latent training takes two.
     """
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = layers_of(model)
     if not layers:
         raise SapwoodError(f"{model.name_or_path} marks no layers to recompute. Remove train.activation_checkpointing.")
     for layer in layers:

@@ -18,7 +18,7 @@ ENCODERS = {
 
 
 def reads_images(config: PreTrainedConfig) -> bool:
-    return config.model_type in ENCODERS
+    return Imager.supports(config)
 
 
 def imager_of(model: PreTrainedModel) -> Imager | None:
