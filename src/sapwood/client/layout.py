@@ -8,6 +8,7 @@ import psutil
 import torch
 from transformers import AutoModel, PreTrainedConfig
 
+from sapwood.config.model import ModelSettings
 from sapwood.config.root import Config
 from sapwood.distributed.state import ParallelState
 from sapwood.distributed.tensor_parallel import check_plan
@@ -26,9 +27,10 @@ def lay_out(config: Config, placement: Placement, processes: ParallelState) -> P
     """`processes` with the degree of sharding filled in."""
     settings, source, model = config.parallel, resolve(config.model), load_config(config.model)
     _check_loaded_alike(config, processes)
-    has_adapter = adapter_type(source, config.adapter) is not None
-    obstacle = None
-    if source.settings.quantization or getattr(model, "quantization_config", None):
+    adapter = adapter_type(source, config.adapter)
+    has_adapter, obstacle = adapter is not None, None
+    quantization = quantization_of(source.settings, model)
+    if quantization and (quantization not in ("nf4", "fp4") or settings.tensor > 1):
         obstacle = "Quantised weights"
     elif config.train.optimizer != "adamw" and not has_adapter:
         obstacle = f"The state of {config.train.optimizer}"
@@ -42,15 +44,25 @@ def lay_out(config: Config, placement: Placement, processes: ParallelState) -> P
             least = 1 if settings.context > 1 else 2
             shard = fewest_shards(needed / settings.context, memory, processes.dp_size, least)
             width = shard * settings.context
-    asked = {"shard": shard > 1, "tensor": settings.tensor > 1, "offload": settings.offload}
+    asked = {"tensor": settings.tensor > 1, "shard": shard > 1, "offload": settings.offload}
     asked["keep_gathered"] = settings.keep_gathered
     if obstacle and (key := next(filter(asked.get, asked), None)):
         raise SapwoodError(f"{obstacle} cannot be split. Remove parallel.{key}: each process then holds it all.")
     if settings.keep_gathered and width == 1:
         raise SapwoodError("parallel.keep_gathered would have no effect, because nothing is sharded. Remove it.")
     _check_offload(config, placement)
-    _check_splitting(config, model.get_text_config(), has_adapter)
+    _check_splitting(config, model.get_text_config(), adapter)
     return replace(processes, settings=settings.model_copy(update={"shard": shard}), shard_size=width)
+
+
+def quantization_of(settings: ModelSettings, model: PreTrainedConfig) -> str | None:
+    """The type that the weights are quantised to as they load, or that their files hold."""
+    if settings.quantization:
+        return settings.quantization.type
+    stored = dict(getattr(model, "quantization_config", None) or {})
+    if stored.get("load_in_4bit"):
+        return str(stored.get("bnb_4bit_quant_type", "fp4"))
+    return str(stored.get("quant_method", "unknown")) if stored else None
 
 
 def _check_loaded_alike(config: Config, processes: ParallelState) -> None:
@@ -67,7 +79,7 @@ def _check_offload(config: Config, placement: Placement) -> None:
         raise SapwoodError("parallel.offload would have no effect, because the run is on the CPU. Remove it.")
 
 
-def _check_splitting(config: Config, text: PreTrainedConfig, has_adapter: bool) -> None:
+def _check_splitting(config: Config, text: PreTrainedConfig, adapter: str | None) -> None:
     tensor, context = config.parallel.tensor, config.parallel.context
     if tensor * context > 1 and config.method and not config.method.has_regular_passes:
         raise SapwoodError(
@@ -76,9 +88,9 @@ def _check_splitting(config: Config, text: PreTrainedConfig, has_adapter: bool) 
     if tensor * context > 1 and config.train.compile:
         raise SapwoodError("train.compile takes neither parallel.tensor nor parallel.context. Remove one of them.")
     if tensor > 1:
-        if has_adapter:
+        if adapter not in (None, "lora"):
             raise SapwoodError(
-                "parallel.tensor cannot split an adapter's layers. Use parallel.shard or parallel.context."
+                "parallel.tensor splits no adapter but a plain LoRA. Use parallel.shard or parallel.context."
             )
         check_plan(text, tensor)
     if context > 1:
