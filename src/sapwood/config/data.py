@@ -233,6 +233,8 @@ class DataSettings(Reading):
     """A chat template in place of the model's own: a built-in's name, a `.jinja` file or another model."""
     template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
+    system: str | None = None
+    """A system prompt for each chat that has none. The trained model keeps it, and `""` takes a kept one away."""
     allow_control_tokens: bool = False
     """Whether text that spells a control token, such as `<|im_end|>`, becomes that token."""
     image_tokens: ImageBudget = ImageBudget()
@@ -247,6 +249,16 @@ class DataSettings(Reading):
     """Whether rendered rows are kept for later runs, and taken from earlier ones."""
     save_mix: Location | None = None
     """A `.jsonl` file to write the mixed rows to. Eval rows go beside it, in `NAME.eval.jsonl`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _system_makes_chats(cls, values: Any) -> Any:
+        """As a `system` column does."""
+        if not (isinstance(values, dict) and values.get("system")):
+            return values
+        if values.get("style") == "plain":
+            raise ValueError("system goes only into chats, and style=plain makes none. Remove one of them")
+        return values | {"style": values.get("style") or "chat"}
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

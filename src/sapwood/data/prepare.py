@@ -265,6 +265,7 @@ def load_renderer(
         model,
         template=data.template,
         options=data.template_options,
+        system=data.system,
         allow_control_tokens=data.allow_control_tokens,
         whole_chats=whole_chats,
         budget=data.image_tokens,

@@ -20,7 +20,7 @@ from sapwood.data.templates.assembly import Assembler
 from sapwood.data.templates.chats import ChatLayout
 from sapwood.data.templates.choice import choose_source, mark_turn_tokens, pin_date
 from sapwood.data.templates.controls import any_of
-from sapwood.data.templates.dialect import find_dialect
+from sapwood.data.templates.dialect import Dialect, find_dialect
 from sapwood.data.templates.drafts import Drafter
 from sapwood.data.templates.encoder import Encoder, reset
 from sapwood.data.templates.endings import find_endings
@@ -29,6 +29,7 @@ from sapwood.data.templates.latents import LatentLayout
 from sapwood.data.templates.limits import Rendered, Truncation
 from sapwood.data.templates.modes import Modes
 from sapwood.data.templates.reasoning import find_tags
+from sapwood.data.templates.system import NOT_A_CHAT, split_system, system_preamble, with_system
 from sapwood.data.templates.template import Template, clock_preamble, defaults_preamble, unread_option
 from sapwood.data.templates.vocabulary import Vocabulary
 from sapwood.data.vision.budgets import budget_for, record_budget
@@ -60,6 +61,7 @@ class Renderer:
         *,
         template: str | None = None,
         options: Mapping[str, Any] | None = None,
+        system: str | None = None,
         allow_control_tokens: bool = False,
         whole_chats: bool = False,
         image_processor: ImageProcessor | None = None,
@@ -78,6 +80,10 @@ class Renderer:
         self.latent = LatentLayout.of(latent, given, vocabulary.added) if latent else None
         self._budget = self.latent.budget if self.latent else budget_for(tokenizer, given)
         source, chat_warnings = choose_source(template, tokenizer, vocabulary)
+        saved, source = split_system(source)
+        saved = saved or split_system(str(tokenizer.chat_template))[0]  # it outlasts a change of template
+        self.system = (saved if system is None else system) or None
+        """What opens each chat that has no system message. By default it is what the model was trained with."""
         self.has_chat_template = template is not None or bool(tokenizer.chat_template)
         """False for a base model that is given the default template."""
         options, day = pin_date(options or {}, source)
@@ -91,8 +97,10 @@ class Renderer:
             stock = stock.preceded_by(clock_preamble(source, day))
         dialect = find_dialect(stock)
         patched = stock.preceded_by(dialect.preamble)
-        self.tokenizer.chat_template = defaults_preamble(options) + dialect.preamble + source
-        self._bare_template = defaults_preamble(options) + source
+        defaults = system_preamble(self.system) + defaults_preamble(options)
+        self.tokenizer.chat_template = defaults + dialect.preamble + source
+        for_system = Dialect(dialect.needed([{"role": "system", "content": ""}], None) if self.system else ())
+        self._bare_template = defaults + for_system.preamble + source
 
         self.reasoning_tags = find_tags(patched)
         """What the template writes before and after reasoning."""
@@ -116,6 +124,11 @@ class Renderer:
         )  # the model could not run one that has no image
         if vocabulary.added.keys() >= set(MARKUP):
             controls = controls - set(MARKUP) | {SLOT_TOKEN}
+        if spelled := any_of(controls).search(self.system or ""):  # the saved template could not keep it as text
+            raise SapwoodError(
+                f"data.system spells the control token {spelled[0]}. Remove it, or set data.allow_control_tokens=true "
+                "if it means the token itself."
+            )
         # What opens an assistant's turn. Where it cannot be told apart, it counts as part of a latent row's prompt.
         marker = patched.attempt([probes.ASKS], prompt=True).removeprefix(patched.attempt([probes.ASKS]))
         encoder = Encoder(tokenizer.backend_tokenizer, delimiters, controls)
@@ -140,6 +153,7 @@ class Renderer:
         *,
         template: str | None = None,
         options: Mapping[str, Any] | None = None,
+        system: str | None = None,
         allow_control_tokens: bool = False,
         whole_chats: bool = False,
         budget: ImageBudget | None = None,
@@ -155,6 +169,7 @@ class Renderer:
             tokenizer,
             template=template,
             options=options,
+            system=system,
             allow_control_tokens=allow_control_tokens,
             whole_chats=whole_chats,
             image_processor=image_processor,
@@ -172,7 +187,7 @@ class Renderer:
             record_budget(tokenizer, self._budget)
         if "fallbacks" not in used:
             tokenizer.chat_template = self._bare_template
-        if "template" not in used and not self.has_chat_template:
+        if "template" not in used and not (self.has_chat_template or self.system):
             tokenizer.chat_template = None
         return tokenizer
 
@@ -221,7 +236,14 @@ class Renderer:
         self, records: Sequence[Record], kind: Kind, *, max_length: int, truncation: Truncation
     ) -> list[Rendered | RowError]:
         """One result for each record, in order. A row's fault is returned, so that the others go on."""
-        return self._assemble(records, kind, max_length=max_length, truncation=truncation)
+        records = [with_system(record, self.system) for record in records]
+        results = self._assemble(records, kind, max_length=max_length, truncation=truncation)
+        return [
+            replace(result, warnings=(*result.warnings, NOT_A_CHAT))
+            if self.system and isinstance(result, Rendered) and not isinstance(record.prompt, list)
+            else result
+            for record, result in zip(records, results, strict=True)
+        ]
 
 
 def _declared(config: PreTrainedConfig, names: Sequence[str]) -> int | None:
