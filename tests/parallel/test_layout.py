@@ -28,13 +28,14 @@ def lay_out(settings, count=4):
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        ({"parallel": {"tensor": 2}, **LORA}, "adapter"),
+        ({"parallel": {"tensor": 2}, "adapter": "ia3"}, "LoRA"),
+        ({"parallel": {"tensor": 2}, "model": {"quantization": "nf4"}, **LORA}, "Quantised"),
         ({"parallel": {"tensor": 4}}, "num_key_value_heads of 2"),
         ({"parallel": {"context": 3}}, "4 attention heads"),
         ({"parallel": {"context": 2}, "train": {"packing": False}}, "packing"),
         ({"parallel": {"context": 2}, "method": {"balancing_weight": 0.1}}, "balancing_weight"),
         ({"parallel": {"shard": 2}, "train": {"optimizer": "adamw_8bit"}}, "adamw_8bit cannot be split"),
-        ({"parallel": {"shard": 2}, "model": {"quantization": "nf4"}, **LORA}, "Quantised"),
+        ({"parallel": {"shard": 2}, "model": {"quantization": "int8"}, **LORA}, "Quantised"),
         ({"parallel": {"offload": True}}, "on the CPU"),
         ({"parallel": {"shard": 1, "keep_gathered": True}}, "no effect"),
     ],

@@ -23,11 +23,13 @@ Result = TypeVar("Result")
 
 
 def loading_placement(model: Model, placement: Placement, processes: ParallelState, *, has_adapter: bool) -> Placement:
-    """Where to load a model that is to run at `placement`. One that will be sharded is only mapped from its files."""
+    """Where to load a model that is to run at `placement`. One that will be sharded stays off the device."""
     if not processes.splits_weights:
         return placement
+    source, config = resolve(model), load_config(model)
+    is_quantized = source.settings.quantization or getattr(config, "quantization_config", None)
     # peft gives an adapter's weights the type of the base, so that must be the run's already.
-    if (has_adapter or resolve(model).adapter) and load_config(model).dtype != placement.dtype:
+    if is_quantized or ((has_adapter or source.adapter) and config.dtype != placement.dtype):
         return replace(placement, device=torch.device("cpu"))
     return replace(placement, mapped=True)
 
@@ -69,9 +71,10 @@ class FSDPModel:
         precision = MixedPrecisionPolicy(self.dtype if full else None, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(self._device.type == "cuda") if settings.offload else OffloadPolicy()
         for name, unit in zip([*layers, None], self._units, strict=True):
+            kept |= self._take_in_4bit(unit)
             self._take_in(unit, kept)
             if name is not None and settings.tensor > 1:
-                split_layer(unit, name, decoder.config, mesh["tensor"])
+                split_layer(unit, name, decoder.config, mesh["tensor"], has_adapter=bool(kept))
             fully_shard(
                 unit,
                 mesh=mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"],
@@ -87,8 +90,26 @@ class FSDPModel:
         self._root(lambda: None)  # FSDP takes the first module that it sees run for the root
         self.release()
 
+    def _take_in_4bit(self, unit: nn.Module) -> set[nn.Parameter]:
+        """FSDP gathers floats of one type, so packed bytes are viewed as those. Returns the weights that cannot be.
+
+        Their scales stay whole in the layer, where bitsandbytes looks for them when a weight has none.
+        """
+        odd = set()
+        for layer in cast("Iterator[Any]", unit.modules()):
+            if not (scales := getattr(layer._parameters.get("weight"), "quant_state", None)):
+                continue
+            scales.to(self._device)
+            packed = layer.weight.data.flatten().view(torch.uint8)
+            fits = len(packed) % self.dtype.itemsize == 0
+            layer.quant_state, layer.quant_storage = scales, self.dtype if fits else torch.uint8
+            layer.weight = nn.Parameter(packed.view(layer.quant_storage)[:, None], requires_grad=False)
+            if not fits:
+                odd.add(layer.weight)
+        return odd
+
     def _take_in(self, unit: nn.Module, kept: set[nn.Parameter]) -> None:
-        """Until now the unit's weights were only mapped from their files."""
+        """Until now the unit's weights were in the CPU's memory, or only mapped from their files."""
         for weight in unit.parameters():
             if not isinstance(weight, DTensor):
                 dtype = torch.float32 if self._is_full else weight.dtype if weight in kept else self.dtype

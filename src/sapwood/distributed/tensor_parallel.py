@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatch
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 
 from sapwood.errors import SapwoodError
@@ -59,11 +61,43 @@ def check_plan(config: PreTrainedConfig, degree: int) -> None:
             )
 
 
-def split_layer(layer: nn.Module, name: str, config: PreTrainedConfig, mesh: DeviceMesh) -> None:
+def split_layer(layer: nn.Module, name: str, config: PreTrainedConfig, mesh: DeviceMesh, *, has_adapter: bool) -> None:
     for path, module in list(layer.named_modules(prefix=name)):
         for pattern, style in _plan(config).items():
             if fnmatch(path, pattern):
-                parallelize_module(module, mesh, STYLES[style](), src_data_rank=None)  # each has read the same files
+                base = _split_lora(module, path, style, mesh) if has_adapter else module
+                parallelize_module(base, mesh, STYLES[style](), src_data_rank=None)  # each has read the same files
+
+
+def _split_lora(module: Any, path: str, style: str, mesh: DeviceMesh) -> nn.Module:
+    """Makes any LoRA on `module` follow the split of the frozen layer under it, which it returns.
+
+    Each process keeps both factors whole, multiplies with its part of one, and ends with the whole gradient of both.
+    Only vectors of the LoRA's rank, and that factor's gradient, pass between them.
+    """
+    base, factors = getattr(module, "base_layer", module), [getattr(module, key, {}) for key in ("lora_A", "lora_B")]
+    splittable = {each.weight for group in factors for each in group.values()}
+    trained = (name for name, weight in module.named_parameters(path) if weight.requires_grad and weight not in splittable)
+    if other := next(trained, None):
+        raise SapwoodError(f"parallel.tensor splits a plain LoRA, and this adapter trains {other}. Use parallel.shard.")
+    if style in ("colwise", "rowwise"):
+        for factor in factors[style == "colwise"].values():
+            vars(factor)["forward"] = partial(_own_outputs if style == "colwise" else _own_inputs, factor, mesh)
+    return base
+
+
+def _own_outputs(factor: nn.Linear, mesh: DeviceMesh, inputs: Tensor) -> Tensor:
+    shared = DTensor.from_local(inputs, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    return linear(shared, _own_part(factor.weight, 0, mesh).to(inputs.dtype))
+
+
+def _own_inputs(factor: nn.Linear, mesh: DeviceMesh, inputs: Tensor) -> Tensor:
+    outputs = linear(inputs, _own_part(factor.weight, 1, mesh).to(inputs.dtype))
+    return DTensor.from_local(outputs, mesh, [Partial()]).full_tensor()
+
+
+def _own_part(weight: Tensor, axis: int, mesh: DeviceMesh) -> Tensor:
+    return DTensor.from_local(weight, mesh, [Replicate()]).redistribute(placements=[Shard(axis)]).to_local()
 
 
 def _plan(config: PreTrainedConfig) -> dict[str, str]:
