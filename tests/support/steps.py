@@ -56,7 +56,7 @@ def build(*layers, examples=()):
     config = Config(**settings(*layers))
     data, placement = prepare_data(config), place(config.model)
     setup = Setup(completed(config, placement, data.renderer, data.max_length), placement, data.renderer, 1)
-    return build_method(Context(setup, data, 0, None, lambda *task: [examples]))
+    return build_method(Context(setup, data, 0, None, lambda *task: [examples], lambda step: examples))
 
 
 def run(plan):

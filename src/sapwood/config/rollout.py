@@ -30,6 +30,8 @@ class RolloutSettings(Section):
     """Samples among this many of the likeliest tokens; null sets no limit."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Samples among the likeliest tokens that together reach this probability."""
+    repetition_penalty: Annotated[float, Field(gt=0, le=100)] = 1.0
+    """Above 1, a token that the prompt or the completion already has is less likely. Not for training."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)] = ()
     """Strings that end a completion, besides the model's stop tokens. The completion keeps the string."""
     latent_slots: PositiveInt | None = None

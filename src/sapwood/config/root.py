@@ -147,6 +147,7 @@ class Config(Section):
                 )
             if rollout.temperature == 0:
                 raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
+            rollout.refuse_changed("repetition_penalty", because=f"{method.name} samples from the model as it is")
             return self
         because = "with no reward it trains on logged completions" if self.kind == "scored" else "it samples nothing"
         ignored = ["reward"] if self.reward else [f"rollout.{key}" for key in sorted(rollout.model_fields_set)]

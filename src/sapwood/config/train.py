@@ -100,8 +100,8 @@ class TrainSettings(Section):
     """Steps between eval metrics, or `epoch`. They are also taken before the first step and after the last."""
     checkpoint_every: Interval = 500
     """Steps between checkpoints, or `epoch`. The last step also writes one; with null, only a stopped run does."""
-    keep_checkpoints: PositiveInt = 2
-    """How many of the newest checkpoints to keep."""
+    keep_checkpoints: PositiveInt | None = 2
+    """How many of the newest checkpoints to keep; null keeps them all."""
     keep_best: Annotated[str, Field(min_length=1)] | None = None
     """An eval metric, such as `eval_loss`. Its best step's checkpoint is kept too, and its model goes in `best/`."""
     best_is: Literal["lowest", "highest"] | None = None

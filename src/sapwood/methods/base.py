@@ -23,6 +23,7 @@ class StepPlan:
     metrics: Mapping[str, LossTerm] = field(default_factory=dict)  # those known before any pass runs
     updates: int = 1  # how many times the passes run, each time ending in an optimiser step
     samples: Sequence[Mapping[str, Any]] = ()  # lines for the run's samples.jsonl
+    measured: Callable[[], Mapping[str, LossTerm]] = dict  # metrics that are no sums, once the passes have run
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Context:
     saved_reference: str | None  # the key of the reference that it had then
     # Every batch to come, shown as the named task. The flag leaves out those that run before the first update.
     upcoming: Callable[[str, bool], Iterable[Sequence[Example]]]
+    batch: Callable[[int], Sequence[Example]]  # the examples of any step
 
     @property
     def config(self) -> Config:
@@ -86,3 +88,6 @@ class Method(ABC):
 
     def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Takes back a `state`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends whatever it has under way in other threads."""

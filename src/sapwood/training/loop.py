@@ -100,6 +100,7 @@ class Trainer:
             plan = self.method.plan_step(self.batches.train(step), step)
             losses.add(plan.metrics)
             norms = [self.update(plan, factor, losses, index == plan.updates - 1) for index in range(plan.updates)]
+        losses.add(plan.measured())
         metrics: dict[str, Any] = {"step": step, "loss": 0.0}
         for name in self.method.clients:
             metrics[_key(name, "grad_norm")] = sum(norm[name] for norm in norms) / len(norms)
@@ -184,8 +185,9 @@ class Trainer:
             architectures = {name: client.architecture() for name, client in clients.items()}
             state = checkpoints.State(self.step, method.reference_key, architectures, method.state())
             checkpoints.save(root, state, {name: client.optimizer for name, client in clients.items()}, self.processes)
-        best, keep = self.best() or 0, self.config.train.keep_checkpoints
-        self.processes.on_rank_zero(lambda: checkpoints.remove(root, set(checkpoints.steps_in(root)[:-keep]) - {best}))
+        if keep := self.config.train.keep_checkpoints:
+            best = {self.best()}
+            self.processes.on_rank_zero(lambda: checkpoints.remove(root, {*checkpoints.steps_in(root)[:-keep]} - best))
         self.callback.saved(self.step)
         if is_new:
             self.call_user("on_save", folder)

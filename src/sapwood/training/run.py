@@ -92,6 +92,7 @@ def run(config: Config, callback: Callback, user_callbacks: Sequence[UserCallbac
         setup = Setup(anchored, placement, data.renderer, batches.steps, processes, data.used)
         setup = setup.resuming(start.state.architectures)
         method = _build(setup, data, batches, start, callback)
+        stack.callback(method.close)
         if config.train.cache_only:
             callback.note("The caches are built. Run again without train.cache_only to train.")
             return Run(folder.shown, [])
@@ -177,7 +178,7 @@ def _build(setup: Setup, data: Prepared, batches: Batches, start: Start, callbac
         examples = chain(map(batches.train, steps), map(batches.eval, eval_batches))
         return callback.track(task, examples, len(steps) + len(eval_batches))
 
-    return build_method(Context(setup, data, start.step, start.reference, upcoming))
+    return build_method(Context(setup, data, start.step, start.reference, upcoming, batches.train))
 
 
 def _begin(trainer: Trainer, data: Prepared, start: Start, recorded: dict[str, Any]) -> None:
