@@ -1,6 +1,6 @@
 """The one scoring path: trees in, a number for each trained token out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -41,6 +41,7 @@ class ForwardOptions:
     kl_to: "Scorer | None" = None  # the exact KL to this model
     balance: bool = False  # the mixture-of-experts balancing loss
     likeliest: bool = False  # the id of the token that the model ranks first
+    statistics: Mapping[str, Statistic] = field(default_factory=dict)  # any others, by their names in the output
     latent_sigma: float | None = None  # for trained slots, whose `logp` is −‖latent − the state before it‖² / 2σ²
     # [branches, trained tokens]. A loss that is linear in `logp` may state its gradient, which the head then forms
     # at once. One backward pass must follow each pack.
@@ -277,7 +278,7 @@ class Scorer:
         # A position that several branches share is projected once.
         own = _sources(states, branches)[shard.indices]
         positions, firsts, sources = np.unique(own, return_index=True, return_inverse=True)
-        statistics: dict[str, Statistic] = {"entropy": entropy} if options.entropy else {}
+        statistics = {**options.statistics, **({"entropy": entropy} if options.entropy else {})}
         if options.likeliest:
             statistics["likeliest"] = likeliest
         other, temperature, banned = None, options.distribution.temperature, options.distribution.banned
