@@ -128,14 +128,19 @@ class Reading(Section):
     """Columns, and keys of messages or parts, to leave unread with no warning, as in `[notes, messages.mask]`."""
     prompt_template: str | None = None
     """Builds the prompt from a row's columns, as in `"Translate into {language}: {sentence}"`."""
+    teacher_prompt: str | None = None
+    """What a teacher reads in place of the user's last message, `{prompt}`, as in `"{prompt} Hint: {solution}"`."""
     style: Literal["chat", "plain"] | None = None
     """Whether rows made of strings go through the chat template. By default their format decides."""
+    score_threshold: float | None = None
+    """A scored completion is good if its score is above this, by default 0. It decides what is taken from such rows."""
     image_root: Location | None = None
     """The folder from which images' relative paths resolve. By default it is the folder of their data file."""
 
     def for_rows(self) -> "Reading":
         """Those of these settings that apply to a row once it has been read, filtered and transformed."""
-        return Reading(columns=self.columns, ignore=self.ignore, prompt_template=self.prompt_template, style=self.style)
+        keys = ("columns", "ignore", "prompt_template", "teacher_prompt", "style", "score_threshold")
+        return Reading(**{key: getattr(self, key) for key in keys})
 
     @field_validator("encoding")
     @classmethod
@@ -158,7 +163,7 @@ class Reading(Section):
             raise ValueError("prompt (plain text) and question (a chat) are the same part, so give only one")
         return columns
 
-    @field_validator("prompt_template", mode="before")
+    @field_validator("prompt_template", "teacher_prompt", mode="before")
     @classmethod
     def _check_template(cls, template: Any) -> Any:
         if isinstance(template, dict):
