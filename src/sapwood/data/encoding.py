@@ -41,6 +41,7 @@ class Job:
     truncation: Literal["truncate", "drop"]
     skip_malformed: bool
     finder: Finder
+    for_episodes: bool = False  # every prompt is a chat, and an environment or an agent may write all of it
 
     def __call__(self, rows: Sequence[RawRow]) -> Chunk:
         summary = Summary()
@@ -77,7 +78,7 @@ class Job:
             return RowError(row.reason) if row.malformed else LeftOut(row.reason)
         try:
             fields = Fields(row.values, self.reading)
-            parsed = recognise(fields, self.reading, prompt_only=self.kind == "prompts")
+            parsed = self._recognise(fields)
             if parsed.format == UNANSWERED and self.kind != "prompts":
                 return LeftOut("it has no assistant turn to train")
             self._check_like_the_rest(parsed)
@@ -89,6 +90,16 @@ class Job:
             return error
         self._describe(row, fields, parsed, summary)
         return without_unused_images(record) if isinstance(record, Record) else record
+
+    def _recognise(self, fields: Fields) -> ParsedRow:
+        if not self.for_episodes:
+            return recognise(fields, self.reading, prompt_only=self.kind == "prompts")
+        if not any(role in fields for role in ("messages", "prompt", "question", "input")):
+            fields.give("prompt", "prompt", [{"role": "user", "content": ""}])
+        parsed = recognise(fields, self.reading.model_copy(update={"style": "chat"}), prompt_only=True)
+        if not isinstance(parsed.record.prompt, list):
+            raise RowError("it is tokenised already, and an episode is a chat. Write its prompt as text or messages.")
+        return parsed
 
     def load(self, row: RawRow, summary: Summary) -> Record | LeftOut | RowError:
         """As `read`, with the record's images found and checked."""

@@ -84,6 +84,8 @@ def warning_lines(kind: Kind, train: Examples, eval_set: Examples) -> Iterator[s
                 total = count(len(table), f"{adjective}row")
                 yield f"{verb} {len(rows):,} of {total}. {name_rows(table, rows)}"
     key = "prompt_key" if kind == "scored" else "tree_key"
+    if any(part.job.for_episodes for part in train.table.parts):  # whose task may lie in any column
+        key = "content_key"
     leaked = eval_set.units[np.isin(eval_set.table.index[key][eval_set.units], train.table.index[key][train.units])]
     if len(leaked):
         yield (

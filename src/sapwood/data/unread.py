@@ -40,6 +40,8 @@ class _Judged:
 
     @classmethod
     def of(cls, config: Config | None) -> "_Judged":
+        if config and config.rollout.may_give_rewards:  # an environment or an agent is handed the whole row
+            return cls(frozenset(), True)
         if config is None or not config.judges_completions:
             return cls(frozenset(), False)
         named, takes_any = [*ANSWER_COLUMNS, config.eval.column or ""], False

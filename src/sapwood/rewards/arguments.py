@@ -68,13 +68,14 @@ class Signature:
         )
 
     def arguments(self, batch: RewardBatch, columns: Collection[str], log: Log) -> dict[str, Any]:
-        """What to call the function with. All of it is copied, so that the function may change it."""
-        offered = dict.fromkeys([*ALWAYS, *WHEN_NAMED, *self.required, *columns])
+        """What to call the function with. All but environments is copied, so that the function may change it."""
+        always = (*ALWAYS, "environments") if batch.environments else ALWAYS
+        offered = dict.fromkeys([*always, *WHEN_NAMED, *self.required, *columns])
         return {
             name: self._argument(name, batch, log)
             for name in offered
             if name not in self.bound
-            and (name in self.named or (self.takes_any and (name in ALWAYS or name in columns)))
+            and (name in self.named or (self.takes_any and (name in always or name in columns)))
         }
 
     def _argument(self, name: str, batch: RewardBatch, log: Log) -> Any:
@@ -83,6 +84,8 @@ class Signature:
         if name == "trainer_state":
             first, first_here = (os.environ.get(rank, "0") == "0" for rank in ("RANK", "LOCAL_RANK"))
             return TrainerState(batch.step, batch.total_steps, batch.epoch, first, first_here)
+        if name == "environments" and batch.environments:
+            return list(batch.environments)
         if name == "completion_ids":
             return [list(ids) for ids in batch.completion_ids]
         if name in ALWAYS or (name in WHEN_NAMED and name in self.named):

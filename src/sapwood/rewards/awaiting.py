@@ -30,7 +30,7 @@ def run_together(jobs: Sequence[Job]) -> list[Any]:
     """Each job's result. The first to fail or to run out of time cancels the rest."""
     if not jobs:
         return []
-    loop, thread = _background_loop()
+    loop, thread = background_loop()
     began = time.monotonic()
     futures = [asyncio.run_coroutine_threadsafe(job.coroutine, loop) for job in jobs]
     pending = dict(zip(futures, jobs, strict=True))
@@ -40,7 +40,7 @@ def run_together(jobs: Sequence[Job]) -> list[Any]:
             left = soonest.seconds and max(0, began + soonest.seconds - time.monotonic())
             done = wait(pending, left, FIRST_COMPLETED).done
             if not done:
-                _background_loop.cache_clear()  # this loop may be blocked for good
+                background_loop.cache_clear()  # this loop may be blocked for good
                 exit_despite_stuck_threads()
                 # A job that blocks the loop holds up the others, so the fault is its own.
                 for job in pending.values():
@@ -57,7 +57,7 @@ def run_together(jobs: Sequence[Job]) -> list[Any]:
 
 
 @cache
-def _background_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+def background_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="sapwood-rewards", daemon=True)
     thread.start()

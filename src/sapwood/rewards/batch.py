@@ -30,6 +30,7 @@ class RewardBatch:
     epoch: float  # passes over the data so far
     images: Sequence[Sequence[Image]] = ()  # each prompt's; empty if no prompt has any
     answers: Sequence[str] = ()  # for built-in rewards: what follows the template's reasoning in each completion
+    environments: Sequence[Any] = ()  # each episode's, as it was left
 
     def __post_init__(self) -> None:
         for name in ("prompts", "completion_ids", "truncated", "tools", "columns"):

@@ -1,9 +1,12 @@
 """The second half of rendering: tokenises drafts, and joins their ids into trees that fit the limit."""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from sapwood.config.data import ImageBudget
@@ -12,17 +15,30 @@ from sapwood.data.marks import IMAGES, without_unused_images
 from sapwood.data.records import Kind, Record, RowError, Tokens
 from sapwood.data.templates.branches import Frame, Ids, TokenSequence, merge_turns, text_sequences, token_sequences
 from sapwood.data.templates.chats import Path
+from sapwood.data.templates.controls import any_of
 from sapwood.data.templates.drafts import Draft, Drafter
+from sapwood.data.templates.encoder import TextSegment
 from sapwood.data.templates.images import with_image_tokens
 from sapwood.data.templates.latents import LatentLayout
 from sapwood.data.templates.limits import Rendered, Truncation, dropped, fit
 from sapwood.data.vision.budgets import OverBudget
 from sapwood.data.vision.processor import ImageProcessor
+from sapwood.trees.tree import Branch
 
 _SMALLER_IN_TRAINING = (
     "Some questions' images are smaller in training than when the model is asked them, because the row's other "
     "images, removed or not, take a share of data.image_tokens.total. Raise that, or lower data.image_tokens.each."
 )
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A chat as the model is to see it. In `text` and `ids`, one token stands for each image."""
+
+    branch: Branch
+    text: str
+    ids: Ids
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -63,6 +79,26 @@ class Assembler:
                 warnings, used = tuple(dict.fromkeys(draft.remarks.warnings)), frozenset(draft.remarks.used)
                 results.append(replace(rendered, warnings=warnings, used=used))
         return results
+
+    def prompt(self, record: Record, known: Mapping[str, Ids]) -> Prompt:
+        """Raises `RowError`, or `OverBudget` for its images."""
+        draft = self.drafter.draft(record, "prompts", sys.maxsize)
+        if not draft.segments:
+            raise RowError("it has no messages. Give it at least one.")
+        text = self.drafter.spelled(draft)[0].text
+        # Only up to the end of a turn: elsewhere a known text could stop inside one of the template's own tokens.
+        heads = (head for head in known if text.startswith(head) and self._end_of_turn.match(text, len(head)))
+        head = max(heads, key=len, default="")
+        (ids,) = self.drafter.encoder.encode([TextSegment(text[len(head) :], head)])
+        ids = np.concatenate([known[head], ids]) if head else ids
+        rendered = self._finish(draft, [[ids]], "prompts", sys.maxsize, "drop")
+        if rendered.tree is None:
+            raise RowError(f"{rendered.reason}.")
+        return Prompt(rendered.tree.branches[0], text, ids, tuple(draft.remarks.warnings))
+
+    @cached_property
+    def _end_of_turn(self) -> re.Pattern[str]:
+        return re.compile(rf"\s*(?:{any_of(self.tokenizer.get_added_vocab()).pattern}|\Z)")
 
     def _finish(
         self, draft: Draft, parts: list[list[Ids]], kind: Kind, max_length: int, truncation: Truncation
