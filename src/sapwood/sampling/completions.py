@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sapwood.config.rollout import RolloutSettings
 from sapwood.trees.tree import Branch, Distribution, Image, Tree
@@ -19,8 +20,10 @@ class Request:
     seeds: Sequence[int | None]  # one for each completion, which decides it alone; None asks for the greedy completion
     images: tuple[Image, ...] = ()
     latents: NDArray[np.float32] | None = None  # [any, width or 1], fed in turn in place of the model's own
-    settings: RolloutSettings | None = None  # its own limit, temperature, top-k, top-p and stop strings
+    settings: RolloutSettings | None = None  # its own limit, temperature, top-k, top-p, penalty and stop strings
     keep: bool = False  # a later request will go on from this one, so its keys and values stay while there is room
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each place
+    stop_ids: Collection[int] | None = None  # in place of the model's own stop tokens
 
     @cached_property
     def branch(self) -> Branch:
@@ -29,9 +32,9 @@ class Request:
 
 @dataclass
 class Completion:
-    """`logprobs` and `entropy` are under `distribution`, before top-k and top-p narrow it.
+    """`logprobs`, `entropy` and `top` are under `distribution`, before a repetition penalty, top-k and top-p.
 
-    Both are zero at a token that was forced: a slot, or the end of a block of latent thinking.
+    The first two are zero at a token that was forced: a slot, or the end of a block of latent thinking.
     """
 
     prompt: Branch = field(repr=False, compare=False)
@@ -45,6 +48,8 @@ class Completion:
     forced: list[int] = field(default_factory=list)  # places in `ids`
     slots: list[int] = field(default_factory=list)  # those of `forced` that took a latent
     latents: list[NDArray[np.float32]] = field(default_factory=list)  # [width] for each of `slots`
+    top: list[dict[int, float]] = field(default_factory=list)  # on request: the likeliest ids first, at each place
+    versions: list[int] = field(default_factory=list)  # from a server: for each of `ids`, its weights' steps so far
 
     def decode(self, stop_ids: Collection[int], decode: Callable[..., str]) -> str:
         """Its text so far, without the stop token, and without any other special token."""
@@ -85,7 +90,20 @@ class Job:
     drawn: int = 0  # its tokens, with those that have not yet been read from the device
     is_done: bool = False  # it has stopped, been cancelled or failed
     error: BaseException | None = None
+    watchers: list[Callable[["Job"], None]] = field(default_factory=list, repr=False)  # run in the sampler's thread
+    seen: Tensor | None = field(default=None, repr=False)  # [vocabulary] on the device, for a repetition penalty
     _uniforms: list[float] = field(default_factory=list, init=False, repr=False)
+
+    def notify(self) -> None:
+        """For a sampler to call once the completion has gained tokens."""
+        for watcher in tuple(self.watchers):
+            watcher(self)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """For a sampler to call, once."""
+        self.error, self.seen = error, None
+        self.is_done = True
+        self.notify()
 
     @property
     def length(self) -> int:

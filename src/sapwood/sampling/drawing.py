@@ -15,20 +15,51 @@ BELOW_ONE = 1 - 2**-50
 
 
 def choose(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
-    """[jobs, 3] in float32: each job's token, its log-probability and the entropy. It overwrites `logits`."""
+    """[jobs, 3 + 2k] in float32: each job's token, its log-probability and the entropy. It overwrites `logits`.
+
+    Then come the k likeliest tokens that any job asks for, each as its id and its log-probability.
+    """
     device = logits.device
     numbers = send(np.array([(job.completion.distribution.temperature, job.uniform()) for job in jobs]), device)
     logp = logits.div_(numbers[:, :1].float()).log_softmax(-1)
-    probabilities = torch.exp(logp, out=logits)
+    penalised = [row for row, job in enumerate(jobs) if job.settings.repetition_penalty != 1]
+    scores = logp
+    if penalised:
+        places, seen = send(np.array(penalised), device), torch.stack([_seen(jobs[row], logits) for row in penalised])
+        penalties = send(np.float32([[jobs[row].settings.repetition_penalty] for row in penalised]), device)
+        scores = logp.index_copy(0, places, penalise(logits[places], seen, penalties).log_softmax(-1))
+    probabilities = torch.exp(scores, out=logits)
     rules: dict[tuple[int | None, float] | None, list[int]] = {}
     for row, job in enumerate(jobs):
         rules.setdefault(None if job.seed is None else (job.settings.top_k, job.settings.top_p), []).append(row)
     tokens = torch.empty(len(jobs), dtype=torch.long, device=device)
     for rule, rows in rules.items():
         own = slice(None) if len(rules) == 1 else send(np.array(rows), device)
-        tokens[own] = draw(probabilities[own], numbers[own, 1], *rule) if rule else logp[own].argmax(-1)
+        tokens[own] = draw(probabilities[own], numbers[own, 1], *rule) if rule else scores[own].argmax(-1)
+    if penalised:
+        for row, marks in zip(penalised, seen.scatter_(1, tokens[places, None], True), strict=True):
+            jobs[row].seen = marks
+        torch.exp(logp, out=probabilities)
     entropy = -probabilities.mul_(logp).sum(-1)
-    return torch.stack([tokens.float(), logp.gather(1, tokens[:, None])[:, 0], entropy], 1)
+    chosen = torch.stack([tokens.float(), logp.gather(1, tokens[:, None])[:, 0], entropy], 1)
+    if not (count := min(max(job.request.top_logprobs for job in jobs), logp.shape[1])):
+        return chosen
+    values, ids = logp.topk(count)
+    return torch.cat([chosen, torch.stack([ids.float(), values], 2).flatten(1)], 1)
+
+
+def penalise(logits: Tensor, seen: Tensor, penalties: Tensor) -> Tensor:
+    """The repetition penalty of CTRL (arXiv 1909.05858), which multiplies a negative logit, as transformers does."""
+    return torch.where(seen, torch.where(logits < 0, logits * penalties, logits / penalties), logits)
+
+
+def _seen(job: Job, logits: Tensor) -> Tensor:
+    """[vocabulary]: the tokens of its prompt and its completion. It stays on the device, where the unread ones are."""
+    if (seen := job.seen) is not None:
+        return seen
+    marks = np.zeros(logits.shape[1], dtype=np.bool_)
+    marks[job.branch().ids] = True
+    return send(marks, logits.device)
 
 
 def draw(probabilities: Tensor, uniforms: Tensor, top_k: int | None, top_p: float) -> Tensor:

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -27,14 +27,49 @@ AHEAD = 4096  # the requests that `each` has under way, so that a long completio
 
 
 class Sampler(Protocol):
+    """Any thread may call any method, and `awaiting.py` waits for jobs from asyncio."""
+
+    def submit(self, request: Request) -> list[Job]:
+        """A job for each seed, at once. The sampler calls its `notify` as it gains tokens, and then its `finish`."""
+
+    def cancel(self, job: Job) -> None:
+        """Ends the job where it is, as if at its limit, unless it has ended."""
+
+    def result(self, job: Job) -> Completion:
+        """Waits for the job to end, and raises its error if it has one."""
+
+    def serving(self) -> AbstractContextManager[None]:
+        """Within the block, jobs go on while nobody waits in `result`."""
+
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """For each request, one completion for each of its seeds, from the policy as it is now."""
+        return list(self.each(requests))
+
+    def each(self, requests: Iterable[Request]) -> Iterator[list[Completion]]:
+        """Each request's completions, in order, as soon as they are whole. Later requests keep the batch full."""
+        requests, groups = iter(requests), deque[list[Job]]()
+        try:
+            while True:
+                with self._together():
+                    groups.extend(map(self.submit, islice(requests, AHEAD - len(groups))))
+                if not groups:
+                    return
+                completions = [self.result(job) for job in groups[0]]
+                groups.popleft()
+                yield completions
+        finally:
+            for job in (job for group in groups for job in group):
+                self.cancel(job)
+
+    def _together(self) -> AbstractContextManager[object]:
+        """Requests that are submitted within the block arrive at once."""
+        return nullcontext()
 
 
-class LocalSampler:
+class LocalSampler(Sampler):
     """Samples from the model that is being trained. The model's generation config plays no part.
 
-    Any thread may call any method. The model runs in one of those that wait for a job, or in `serving`'s own.
+    The model runs in one of the threads that wait for a job, or in `serving`'s own.
     """
 
     def __init__(
@@ -48,10 +83,11 @@ class LocalSampler:
                 "from its logits. Name another model."
             )
         self._vocabulary = Vocabulary(stop_ids, decode, self._distribution.banned, thinking)
-        self._changed = threading.Condition()  # guards the next four, and every job's completion
+        self._changed = threading.Condition()  # guards the next five, and every job's completion
         self._arrived: list[Job] = []
         self._is_driven = False  # a thread has the model
         self._pauses = 0
+        self._borrowers = 0  # threads that wait for a turn with the model
         self._server: threading.Thread | None = None
         # Only that thread touches the rest.
         self.schedulers: dict[bool, Scheduler] = {}  # by whether their jobs may pass longrope's boundary
@@ -64,24 +100,8 @@ class LocalSampler:
         decode = partial(renderer.tokenizer.decode, clean_up_tokenization_spaces=False)
         return cls(scorer, settings, frozenset(renderer.stop_ids), decode)
 
-    def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        return list(self.each(requests))
-
-    def each(self, requests: Iterable[Request]) -> Iterator[list[Completion]]:
-        """Each request's completions, in order, as soon as they are whole. Later requests keep the batch full."""
-        requests, groups = iter(requests), deque[list[Job]]()
-        try:
-            while True:
-                with self._changed:  # they arrive together, whichever thread has the model
-                    groups.extend(map(self.submit, islice(requests, AHEAD - len(groups))))
-                if not groups:
-                    return
-                completions = [self.result(job) for job in groups[0]]
-                groups.popleft()
-                yield completions
-        finally:
-            for job in (job for group in groups for job in group):
-                self.cancel(job)
+    def _together(self) -> AbstractContextManager[object]:
+        return self._changed
 
     def submit(self, request: Request) -> list[Job]:
         """A job for each seed. They join the batch at its next step."""
@@ -96,11 +116,16 @@ class LocalSampler:
         return jobs
 
     def cancel(self, job: Job) -> None:
-        """Ends the job where it is, as if at its limit."""
         with self._changed:
             if not job.is_done:
-                job.completion.text, job.is_done = self._vocabulary.text(job.completion), True
+                job.completion.text = self._vocabulary.text(job)
+                job.finish()
                 self._changed.notify_all()
+
+    def cancel_all(self) -> None:
+        with self.paused(), self._changed:
+            for job in self._arrived:
+                self.cancel(job)
 
     def result(self, job: Job) -> Completion:
         self._wait(lambda: job.is_done)
@@ -115,7 +140,7 @@ class LocalSampler:
             while not is_done:
                 self._wait(lambda: job.is_done or len(completion.ids) > tokens)  # noqa: B023 - it is called at once
                 with self._changed:
-                    text, tokens, is_done = self._vocabulary.text(completion), len(completion.ids), job.is_done
+                    text, tokens, is_done = self._vocabulary.text(job), len(completion.ids), job.is_done
                 # The first bytes of a character decode to U+FFFD until the rest have come.
                 text = self.result(job).text if is_done else text.rstrip("\ufffd")
                 if len(text) > written:
@@ -130,6 +155,8 @@ class LocalSampler:
         closing = threading.Event()
 
         def serve() -> None:
+            if self.scorer.device.type == "cuda":
+                torch.cuda.set_device(self.scorer.device)  # each thread has a current device of its own
             while not closing.is_set():
                 with suppress(Exception):  # each job has been given the error
                     self._wait(closing.is_set)
@@ -160,11 +187,30 @@ class LocalSampler:
                 self._pauses -= 1
                 self._changed.notify_all()
 
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The caller has the model between two steps, and may run it but not change it. The KV cache stays."""
+        with self._changed:
+            self._borrowers += 1
+            try:
+                self._changed.wait_for(lambda: not (self._is_driven or self._pauses))
+            finally:
+                self._borrowers -= 1
+            self._is_driven = True
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._is_driven = False
+                self._changed.notify_all()
+
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         """Until `is_ready`, runs the model whenever that falls to this thread."""
 
         def may_drive() -> bool:
-            if self._is_driven or self._pauses or self._server not in (None, threading.current_thread()):
+            if self._is_driven or self._pauses or self._borrowers:
+                return False
+            if self._server not in (None, threading.current_thread()):
                 return False
             return bool(self._arrived) or any(each.is_busy for each in self.schedulers.values())
 
@@ -180,7 +226,7 @@ class LocalSampler:
                 with self._changed:
                     for job in (*arrived, *self._forget(), *self._arrived):
                         if not job.is_done:
-                            job.error, job.is_done = error, True
+                            job.finish(error)
                 raise
             finally:
                 with self._changed:
@@ -224,7 +270,7 @@ class LocalSampler:
         self.scorer.backoff.lower_completions(most_jobs)
         jobs = self._forget()
         for job in jobs:
-            job.drawn = len(job.completion.ids)
+            job.drawn, job.seen = len(job.completion.ids), None
         with self._changed:
             self._arrived[:0] = jobs
 

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sapwood.engine.controls import Thinking
 from sapwood.engine.head.lm_head import CHUNK_LOGITS
@@ -18,7 +19,7 @@ from sapwood.engine.scorer import Scorer
 from sapwood.errors import SapwoodError
 from sapwood.runtime.device import send
 from sapwood.runtime.meter import FLOPS
-from sapwood.sampling.completions import Completion, Job
+from sapwood.sampling.completions import Job
 from sapwood.sampling.drawing import choose
 from sapwood.sampling.thinking import force, with_latents
 
@@ -56,15 +57,19 @@ class Vocabulary:
     banned: tuple[int, ...]
     thinking: Thinking | None
 
-    def text(self, completion: Completion) -> str:
-        return completion.decode(self.stop_ids, self.decode) if completion.ids else ""
+    def stops(self, job: Job) -> Collection[int]:
+        return self.stop_ids if job.request.stop_ids is None else job.request.stop_ids
 
-    def has_stopped(self, completion: Completion, strings: Sequence[str]) -> bool:
+    def text(self, job: Job) -> str:
+        return job.completion.decode(self.stops(job), self.decode) if job.completion.ids else ""
+
+    def has_stopped(self, job: Job) -> bool:
+        completion, strings = job.completion, job.settings.stop
         # A block's own tokens are no text.
         ids = completion.ids[completion.blocks[-1].stop :] if completion.blocks else completion.ids
         if not ids:
             return False
-        if ids[-1] in self.stop_ids:
+        if ids[-1] in self.stops(job):
             return True
         if not strings:
             return False
@@ -159,7 +164,7 @@ class Scheduler:
             if len(jobs) > 1:
                 return self._start(1)
             with self._lock:
-                jobs[0].error, jobs[0].is_done = error, True
+                jobs[0].finish(error)
             return [], []
         self._running += [self.waiting.popleft() for _ in range(count)]
         return None if states is None else (jobs[:count], [states])
@@ -175,31 +180,37 @@ class Scheduler:
     def read(self) -> None:
         """Brings every completion up to date, with one read from the device."""
         if self._unread:
-            results = iter(torch.cat([chosen for _, chosen in self._unread]).tolist())
+            width = max(chosen.shape[1] for _, chosen in self._unread)
+            results = torch.cat([pad(chosen, (0, width - chosen.shape[1])) for _, chosen in self._unread]).tolist()
             with self._lock:
-                for job, (token, logp, entropy) in zip(
+                for job, (token, logp, entropy, *top) in zip(
                     (job for jobs, _ in self._unread for job in jobs), results, strict=True
                 ):
                     if not job.is_done:
-                        self._record(job, int(token), logp, entropy)
+                        self._record(job, int(token), logp, entropy, top)
             self._unread = []
         self._sweep()
 
-    def _record(self, job: Job, token: int, logp: float, entropy: float) -> None:
+    def _record(self, job: Job, token: int, logp: float, entropy: float, top: list[float]) -> None:
         if math.isnan(entropy):
             raise SapwoodError("The model's logits are not finite. Check its weights.")
         completion, vocabulary = job.completion, self._vocabulary
         if thinking := vocabulary.thinking:
             if (forced := force(thinking, job.request, completion, self._states[self._rows[job]])) is not None:
-                token, logp, entropy = forced, 0.0, 0.0
+                token, logp, entropy, top, job.seen = forced, 0.0, 0.0, [forced, 0.0], None
             elif token == thinking.start:
                 completion.blocks.append(range(len(completion.ids), len(completion.ids) + 1))
-        completion.ids.append(token)
+        if count := job.request.top_logprobs:
+            completion.top.append(dict(zip(map(int, top[: 2 * count : 2]), top[1::2], strict=False)))
         completion.logprobs.append(logp)
         completion.entropy.append(entropy)
-        completion.truncated = not vocabulary.has_stopped(completion, job.settings.stop)
+        completion.ids.append(token)  # last, so that a watcher who counts these finds the rest there
+        completion.truncated = not vocabulary.has_stopped(job)
         if not completion.truncated or len(completion.ids) == job.settings.max_new_tokens:
-            completion.text, job.is_done = vocabulary.text(completion), True
+            completion.text = vocabulary.text(job)
+            job.finish()
+        else:
+            job.notify()
 
 
 def _wants_more(job: Job) -> bool:
