@@ -64,7 +64,10 @@ class Prepared:
     @property
     def used(self) -> set[str]:
         """Each `Usage` of any training row, which decides what a saved tokenizer gains."""
-        return {used for part in self.train.table.parts for used in part.store.summary.used}
+        parts = self.train.table.parts
+        if any(part.job.for_episodes for part in parts):  # whose tools and images show only once they are played
+            return {"template", "fallbacks", *(["images"] if self.renderer.image_processor else [])}
+        return {used for part in parts for used in part.store.summary.used}
 
     def pinned(self, record: dict[str, Any]) -> dict[str, Any]:
         """A run's settings, in which each Hub data set with no revision has the commit that was read."""
@@ -134,6 +137,7 @@ def prepare(
     if kind == "latent" and latent is None:  # only a stage says how such rows are laid out
         kind = "supervised"
     reserve = reserve if kind == "prompts" else 0
+    for_episodes = kind == "prompts" and judged is not None and judged.rollout.has_episodes
     max_length = max_length_of(settings.max_length, renderer.context_length, reserve)
 
     def render(sources: list[Rows], limit: int | None, may_be_empty: bool) -> Table:
@@ -143,7 +147,7 @@ def prepare(
             if rows.limit == 0:
                 logger.warning("data.limit was reached before %s, so none of its rows are used.", rows.name)
                 continue
-            parts.append(_render(rows, settings, renderer, kind, max_length, reserve))
+            parts.append(_render(rows, settings, renderer, kind, max_length, reserve, for_episodes))
             if not may_be_empty:
                 _refuse_empty(parts[-1])
         return Table(parts, merge=kind == "scored")
@@ -204,7 +208,9 @@ def _kind_held(rows: Rows) -> Kind | None:
     return max(kinds, key=lambda kind: (kinds[kind], kind != "prompts", kind != "supervised"), default=None)
 
 
-def _render(rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, max_length: int, reserve: int) -> Part:
+def _render(
+    rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, max_length: int, reserve: int, episodes: bool
+) -> Part:
     holds = _kind_held(rows)
     if holds and (problem := mismatch(holds, kind)):
         columns = next(row.values for row in rows if row.values)
@@ -220,6 +226,7 @@ def _render(rows: Rows, settings: DataSettings, renderer: Renderer, kind: Kind, 
         settings.truncation,
         settings.skip_malformed,
         Finder(rows.image_folders, settings.allow_image_urls),
+        for_episodes=episodes,
     )
     return Part(rows, job, open_store(rows, job, workers=settings.workers, cached=settings.cache))
 
@@ -249,8 +256,8 @@ def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
         latent=config.latent,
         judged=config,
     )
-    train = data.train
-    if config.model.train_vision and not allow_empty and not train.table.index["images"][train.units].any():
+    shows_images = config.rollout.has_episodes or data.train.table.index["images"][data.train.units].any()
+    if config.model.train_vision and not allow_empty and not shows_images:
         raise SapwoodError(
             "model.train_vision has nothing to learn from, because no training row shows the model an image. "
             "Remove it, or name the images' column with data.columns.images."

@@ -16,7 +16,8 @@ from sapwood.data.formats.images import MARKER
 from sapwood.data.marks import IMAGES
 from sapwood.data.records import Kind, Record, RowError, Tokens
 from sapwood.data.templates import probes
-from sapwood.data.templates.assembly import Assembler
+from sapwood.data.templates.assembly import Assembler, Prompt
+from sapwood.data.templates.branches import Ids
 from sapwood.data.templates.chats import ChatLayout
 from sapwood.data.templates.choice import choose_source, mark_turn_tokens, pin_date
 from sapwood.data.templates.controls import any_of
@@ -244,6 +245,10 @@ class Renderer:
             else result
             for record, result in zip(records, results, strict=True)
         ]
+
+    def prompt(self, record: Record, known: Mapping[str, Ids]) -> Prompt:
+        """A chat as a prompt of any length. Where it opens with a text in `known`, it opens with that text's ids."""
+        return self._assemble.prompt(with_system(record, self.system), known)
 
 
 def _declared(config: PreTrainedConfig, names: Sequence[str]) -> int | None:
