@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -16,12 +16,13 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sapwood.client import checkpoints
-from sapwood.client.agreement import check_same_call
+from sapwood.client.arguments import check_same_call, checked_trees, prompt_of
 from sapwood.client.folder import as_folder, read_settings, write_settings
 from sapwood.client.loss_fn import LossFn, TreeLoss, by_distribution, refuse_within_loss
 from sapwood.client.modes import default_modes
 from sapwood.client.optimizer import Optimizer
 from sapwood.client.passes import ForwardPass, LossAccumulator, LossTerm, StepGradient
+from sapwood.client.relay import relayed
 from sapwood.client.setup import LAYOUT_KEY, Setup, start_key
 from sapwood.config.client import client_config, with_rollout
 from sapwood.config.rollout import RolloutSettings
@@ -38,18 +39,12 @@ from sapwood.runtime.matmul import allowing_tf32
 from sapwood.runtime.meter import Meter
 from sapwood.sampling.completions import Completion, Request
 from sapwood.sampling.sampler import LocalSampler, Sampler
-from sapwood.trees.tree import Branch, Tree
+from sapwood.trees.tree import Tree
 
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-REMEDIES: dict[type, str] = {  # for what is given in place of a tree
-    Completion: "Pass its .tree",
-    list: 'Pass one flat list of trees, and render messages as {"messages": [...]}',
-    str: 'Make one with client.render({"question": ...})',
-}
 
 
 @dataclass(frozen=True)
@@ -186,7 +181,8 @@ class TrainingClient:
             )
         given = [prompts] if isinstance(prompts, Tree | Mapping | str) else list(prompts)
         trees = self._checked(self._rows(each, "prompts") if isinstance(each, Mapping) else each for each in given)
-        branches = [self._prompt(tree, row, settings) for row, tree in enumerate(trees)]
+        context = self._setup.renderer.context_length
+        branches = [prompt_of(tree, row, settings, context) for row, tree in enumerate(trees)]
         if seed is None:
             seed, self._samples = derive(self._setup.config.train.seed, "sample", self._samples), self._samples + 1
         requests = [
@@ -292,9 +288,22 @@ class TrainingClient:
 
     def complete(self, requests: Sequence[Request], settings: RolloutSettings) -> list[list[Completion]]:
         """For each request, a completion for each of its seeds. Each process samples some, and all get all."""
-        sampler: Sampler = LocalSampler.of(self.scorer, settings, self._setup.renderer)
+        return self.sampling(requests, lambda sampler, own: sampler.sample(own), settings)
+
+    def sampling(
+        self,
+        items: Sequence[Item],
+        action: Callable[[Sampler, Sequence[Item]], Sequence[Result]],
+        settings: RolloutSettings,
+        *,
+        once: bool = False,
+    ) -> list[Result]:
+        """As `map`, for an `action` that samples. With `once`, processes that split a layer do not each repeat it."""
+        sampler = LocalSampler.of(self.scorer, settings, self._setup.renderer)
         with self.unsharded():
-            return self._processes.dp_map(requests, sampler.sample, runs_model=True)
+            if once and self._processes.settings.tensor > 1:
+                return relayed(self._processes, sampler, items, action)
+            return self._processes.dp_map(items, partial(action, sampler), runs_model=True)
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
@@ -367,28 +376,4 @@ class TrainingClient:
     def _checked(self, trees: Iterable[Any]) -> list[Tree]:
         if not self.model.can_generate():
             raise SapwoodError("This client holds a reward model, which has scores and no log-probabilities.")
-        trees = [trees] if isinstance(trees, Tree) else list(trees)
-        vocabulary = max(self.model.config.get_text_config().vocab_size, len(self.tokenizer))
-        for index, tree in enumerate(trees):
-            if not isinstance(tree, Tree):
-                remedy = REMEDIES.get(type(tree), "Make one with client.render(row)")
-                raise SapwoodError(f"Item {index} is a {type(tree).__name__}, not a tree. {remedy}.")
-            if (highest := max(branch.ids.max() for branch in tree.branches)) >= vocabulary:
-                raise SapwoodError(
-                    f"Tree {index} has the token id {highest:,}, outside this model's vocabulary of {vocabulary:,}. "
-                    "Render its row with this client."
-                )
-        return trees
-
-    def _prompt(self, tree: Tree, row: int, settings: RolloutSettings) -> Branch:
-        if tree.trained_count:
-            raise SapwoodError(
-                f"Prompt {row} holds a completion already. Pass its row itself, which is read as a prompt."
-            )
-        context = self._setup.renderer.context_length
-        if context and tree.depth + settings.max_new_tokens > context:
-            raise SapwoodError(
-                f"Prompt {row} has {tree.depth:,} tokens, and with {settings.max_new_tokens:,} new ones it would pass "
-                f"the model's context of {context:,}. Lower max_new_tokens."
-            )
-        return tree.branches[0]
+        return checked_trees(trees, max(self.model.config.get_text_config().vocab_size, len(self.tokenizer)))

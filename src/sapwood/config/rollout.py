@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from sapwood.config.section import Section
+from sapwood.config.episodes import EpisodeSettings
 
 
 def _as_list(value: Any) -> Any:
@@ -15,15 +15,15 @@ def _zero_as_none(value: Any) -> Any:
     return None if type(value) is int and value == 0 else value  # as transformers spells it
 
 
-class RolloutSettings(Section):
-    SPEED_KEYS: ClassVar[frozenset[str]] = frozenset({"cache_tokens", "log_groups"})
+class RolloutSettings(EpisodeSettings):
+    SPEED_KEYS: ClassVar[frozenset[str]] = frozenset({"cache_tokens", "log_groups", "concurrency", "tool_timeout"})
     GREEDY_KEYS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens", "stop", "latent_slots", "cache_tokens"})
     SAMPLING_KEYS: ClassVar[frozenset[str]] = frozenset({"temperature", "top_k", "top_p"})
 
     group_size: PositiveInt = 8
     """Completions sampled for each prompt."""
     max_new_tokens: PositiveInt = 256
-    """A completion that has not stopped by this length is truncated."""
+    """A completion, or a turn of an episode, that has not stopped by this length is truncated."""
     temperature: NonNegativeFloat = 1.0
     """Divides the logits, in sampling and in the loss alike. `generate` and `eval` are greedy unless it is set."""
     top_k: Annotated[PositiveInt | None, BeforeValidator(_zero_as_none)] = None

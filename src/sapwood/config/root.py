@@ -63,7 +63,7 @@ class Config(Section):
     @property
     def kind(self) -> Literal["supervised", "latent", "pairs", "labelled", "prompts", "scored"] | None:
         """What the method trains on."""
-        if isinstance(self.method, PairwiseOPMDSettings) and not self.reward:
+        if isinstance(self.method, PairwiseOPMDSettings) and not (self.reward or self.rollout.has_episodes):
             return "scored"
         return self.method.kind if self.method else None
 
@@ -129,6 +129,10 @@ class Config(Section):
     @model_validator(mode="after")
     def _agree(self) -> Self:
         method, rollout = self.method, self.rollout
+        if rollout.has_episodes and self.data.allow_control_tokens:
+            raise ValueError("with data.allow_control_tokens, a tool's output could forge a turn. Remove it")
+        if rollout.has_episodes and self.data.style == "plain":
+            raise ValueError("an episode is a chat. Remove data.style=plain")
         if method is None:
             return self
         has_eval = bool(self.data.eval or self.data.eval_fraction)
@@ -147,6 +151,8 @@ class Config(Section):
                 )
             if rollout.temperature == 0:
                 raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
+            if rollout.has_episodes and method.name == "vlpo":
+                raise ValueError("vlpo trains single completions, since a later turn could not see its latents. Use grpo")
             rollout.refuse_changed("repetition_penalty", because=f"{method.name} samples from the model as it is")
             return self
         because = "with no reward it trains on logged completions" if self.kind == "scored" else "it samples nothing"

@@ -51,11 +51,18 @@ class Run:
     """The lines of metrics.jsonl."""
     stopped: bool = False
     """Whether a callback stopped it before its last step. The same call then resumes."""
+    runs: tuple["Run", ...] = field(default=(), repr=False)
+    """Of a sweep, its runs, the best first. `output` is then the sweep's folder, and `metrics` are the first run's."""
 
 
 @memory_errors_explained()
-def run(config: Config, callback: Callback, user_callbacks: Sequence[UserCallback] = ()) -> Run:
-    """Every process runs all of this. Only the first touches the folder, but for its checkpoints."""
+def run(
+    config: Config, callback: Callback, user_callbacks: Sequence[UserCallback] = (), *, check_only: bool = False
+) -> Run:
+    """Every process runs all of this. Only the first touches the folder, but for its checkpoints.
+
+    With `check_only` it stops before any weights are loaded.
+    """
     settings.check_trainable(config)
     if config.train.cache_only and not can_cache(cache_folder("trees")):
         raise SapwoodError("train.cache_only needs a cache that can be written. Set SAPWOOD_CACHE to such a folder.")
@@ -86,6 +93,8 @@ def run(config: Config, callback: Callback, user_callbacks: Sequence[UserCallbac
             callback.note(line)
         recorded, anchored = data.pinned(record(config)), settings.anchored(config)
         evaluator = Evaluator(data, batches, CompletionMetrics.of(anchored, data, batches.steps, callback), callback)
+        if check_only:
+            return Run(folder.shown, [])
         tune_allocator(placement.device, sharded=processes.splits_weights)
         forget_peak(placement.device)
         stack.enter_context(allowing_tf32(True) if config.train.tf32 else nullcontext())

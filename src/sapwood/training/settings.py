@@ -34,6 +34,7 @@ LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.referenc
 LOCATIONS |= {"train.from"}
 LOADED_LATER = {"model.name", "model.config", "model.tokenizer", "adapter.load", "reward.name"}
 LOADED_LATER |= {f"method.{key}" for key in ("reference", "critic", "teacher", "loss", "advantage")}
+LOADED_LATER |= {"rollout.tools", "rollout.environment", "rollout.agent"}
 # At these values a key asks for its default, which on a resume is the saved value.
 OPEN_VALUES = {
     ("model", "precision"): "auto",
@@ -49,7 +50,7 @@ def check_trainable(config: Config) -> None:
         raise SapwoodError(
             f"The setting method is missing. Add it, such as method=dpo. Choose from: {', '.join(METHODS)}."
         )
-    if config.kind == "prompts" and not config.reward:
+    if config.kind == "prompts" and not (config.reward or config.rollout.may_give_rewards):
         raise SapwoodError(
             f"The method {config.method.name} needs a reward. Add one, such as reward=rewards.py:name or reward=number."
         )
