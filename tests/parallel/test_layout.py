@@ -69,14 +69,14 @@ def test_the_degree_of_sharding_follows_from_the_size(billions, layer, gpus, exp
 def test_the_size_is_read_from_the_config(settings, monkeypatch):
     needed = 16 * make_model().num_parameters() / layout.STATE_SHARE
     for memory, expected in ((needed + 1, 1), (needed - 1, 2), (1, 4)):
-        monkeypatch.setattr(layout, "_memory", lambda placement, memory=memory: memory)
+        monkeypatch.setattr(layout, "device_memory", lambda placement, memory=memory: memory)
         assert lay_out(settings()).settings.shard == expected
 
 
 @pytest.mark.parametrize(("context", "shard", "width"), [(1, 4, 4), (2, 2, 4), (4, 1, 4)])
 def test_a_model_that_does_not_fit_is_sharded_over_its_context_too(context, shard, width, settings, monkeypatch):
-    monkeypatch.setattr(layout, "_parameters", lambda config, model: 8 * 10**9)
-    monkeypatch.setattr(layout, "_memory", lambda placement: 80 * GIB)
+    monkeypatch.setattr(layout, "_parameters", lambda config: 8 * 10**9)
+    monkeypatch.setattr(layout, "device_memory", lambda placement: 80 * GIB)
     processes = lay_out(settings({"parallel": {"context": context}}), 8)
     assert (processes.settings.shard, processes.shard_size) == (shard, width)
 

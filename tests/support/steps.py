@@ -62,7 +62,7 @@ def build(*layers, examples=()):
 def run(plan):
     losses = LossAccumulator()
     losses.add(plan.metrics)
-    for client, forward_pass in plan.passes.items():
+    for client, forward_pass in (*plan.passes.items(), *plan.more_passes):
         losses.add(*client.run(forward_pass))
     return losses.means()
 

@@ -84,8 +84,10 @@ FOREIGN_ADVICE = {
             "Remove it: that is what happens by default"
         ),
         "resume_from_checkpoint": "The same command resumes a run, and train.from starts a new one from a checkpoint",
-        "push_to_hub hub_model_id": "After training, run `sapwood export RUN --to DIR --push REPO`",
-        "use_vllm": "Remove it: completions are sampled in the training process",
+        "push_to_hub hub_model_id": "Set push=USER/NAME",
+        "use_vllm": "To sample on a vLLM server, set rollout.server=URL",
+        "sweep": "Only `sapwood train` runs a sweep. Give this command one value for each setting",
+        "plan": "It is for `sapwood plan`. Remove it to train",
         "deepspeed fsdp": "Start with torchrun, and set parallel.shard",
     }.items()
     for name in names.split()
@@ -106,7 +108,11 @@ def explain(error: ValidationError, keys: list[str], method: str) -> str:
         reason = str(fault["ctx"]["error"]).rstrip(".")
         text = f"Setting {key}: {reason}" if key else reason
         return text if text.endswith("?") else f"{text}."
-    return f"Setting {key}: {fault['msg'][0].lower()}{fault['msg'][1:]}, not {reprlib.repr(fault['input'])}."
+    given = fault["input"]
+    text = f"Setting {key}: {fault['msg'][0].lower()}{fault['msg'][1:]}, not {reprlib.repr(given)}."
+    if isinstance(given, list) or (isinstance(given, str) and "," in given):
+        text += f" To try each value in a run of its own, give `sapwood train` sweep.{key}=[A,B]."
+    return text
 
 
 def explain_flag(flag: str, keys: list[str]) -> str:

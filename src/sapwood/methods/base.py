@@ -24,6 +24,7 @@ class StepPlan:
     updates: int = 1  # how many times the passes run, each time ending in an optimiser step
     samples: Sequence[Mapping[str, Any]] = ()  # lines for the run's samples.jsonl
     measured: Callable[[], Mapping[str, LossTerm]] = dict  # metrics that are no sums, once the passes have run
+    more_passes: Sequence[tuple[TrainingClient, ForwardPass]] = ()  # for a client that has one already
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ class Trainer:
 
     def update(self, plan: StepPlan, rate_factor: float, losses: LossAccumulator, is_last: bool) -> dict[str, float]:
         """One optimiser step, which all the clients take or skip together. Returns their gradients' norms."""
-        for client, forward_pass in plan.passes.items():
+        for client, forward_pass in (*plan.passes.items(), *plan.more_passes):
             losses.add(*client.run(forward_pass))
         gradients = {name: client.finish_gradient() for name, client in self.method.clients.items()}
         skip = not all(gradient.is_finite for gradient in gradients.values())
