@@ -25,14 +25,15 @@ Keys = Mapping[str, frozenset[str] | None]
 """Sections, each with some of its keys, or with None for all of them."""
 
 RENDERING_KEYS = frozenset(
-    {"template", "template_options", "allow_control_tokens", "style", "max_length", "image_tokens", "allow_image_urls"}
+    {"template", "template_options", "system", "allow_control_tokens", "style", "max_length"}
+    | {"image_tokens", "allow_image_urls"}
 )
 _ROWS = RENDERING_KEYS | {*Reading.model_fields, "train", "limit", "skip_malformed", "workers", "cache"}
 _RUNNING = frozenset({"seed", "micro_batch_tokens", "packing"})
 _COMMON: Keys = {
     **dict.fromkeys(("model", "format_version", "versions")),
     "adapter": frozenset({"load", "active", "merge"}),
-    "rollout": RolloutSettings.GREEDY_KEYS | RolloutSettings.SAMPLING_KEYS,
+    "rollout": RolloutSettings.GREEDY_KEYS | RolloutSettings.SAMPLING_KEYS | {"repetition_penalty"},
 }
 _GENERATE: Keys = {**_COMMON, **dict.fromkeys(("prompt", "image", "system")), "data": _ROWS, "train": _RUNNING}
 _EVAL: Keys = {
@@ -110,7 +111,7 @@ def generate_config_of(file: dict[str, Any], overrides: Sequence[Mapping[str, An
     if "method" in file:
         # A run's limit was chosen for its rows, and need not leave room for a completion.
         rows = (RENDERING_KEYS if any("prompt" in each for each in (file, *overrides)) else _ROWS) - {"max_length"}
-        file = _from_run(file, overrides, {**_GENERATE, "data": rows, "rollout": RolloutSettings.GREEDY_KEYS})
+        file = from_run(file, overrides, {**_GENERATE, "data": rows, "rollout": RolloutSettings.GREEDY_KEYS})
         if (sources := file.get("data", {}).get("train")) is not None:
             file["data"]["train"] = _unmixed(sources)
     settings = reduce(merge, overrides, merge({}, file))
@@ -135,7 +136,7 @@ def eval_config_of(file: dict[str, Any], overrides: Sequence[Mapping[str, Any]])
     if "method" in file:
         section = settings.get("eval")
         generates = settings.get("reward") or (isinstance(section, dict) and section.get("metrics"))
-        file = _from_run(
+        file = from_run(
             file, overrides, {**_EVAL, "rollout": RolloutSettings.GREEDY_KEYS if generates else frozenset()}
         )
         settings = reduce(merge, overrides, file)
@@ -171,7 +172,7 @@ def _unread(settings: Mapping[str, Any], keys: Keys) -> Iterator[str]:
             yield from (f"{section}.{key}" for key in values if key not in read and f"{section}.{key}" in known)
 
 
-def _from_run(file: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]], keys: Keys) -> dict[str, Any]:
+def from_run(file: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]], keys: Keys) -> dict[str, Any]:
     """A training run's settings, without those that only training reads, or that describe a model since replaced."""
     own = merge({}, file)
     if _name(reduce(merge, overrides, own), "model") != _name(own, "model"):

@@ -62,10 +62,13 @@ class Rewards:
             reward.check(columns)
         self._columns.update(columns)
 
-    def check_examples(self, examples: Iterable[Example], renderer: "Renderer") -> None:
-        """Before any completion is sampled: checks the columns, and tries the built-in rewards on the references."""
+    def check_examples(self, examples: Iterable[Example], renderer: "Renderer", offered: Collection[str] = ()) -> None:
+        """Before any completion is sampled: checks the columns, and tries the built-in rewards on the references.
+
+        `offered` are the names that rewards may take besides the columns.
+        """
         trials = [Trial(r.name, r.function) for r in self._rewards if isinstance(r.function, AgainstReference)]
-        columns: set[str] = set()
+        columns = set(offered)
         opened = ""
         for index, example in enumerate(examples):
             columns.update(example.columns)
