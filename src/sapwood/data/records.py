@@ -68,6 +68,7 @@ class Record:
     template_options: Mapping[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
     images: Mapping[str, Picture] = field(default_factory=dict)  # by the mark that stands for each in the text
     is_prefilled: bool = False  # whether sampling continues the assistant turn that the prompt ends in
+    unfinished: tuple[bool, ...] = ()  # for each completion, whether a token limit cut it; empty if that is not known
     # For a chat with latent markup that is read as a prompt.
     answer: str | None = None  # what the completion for that prompt has in its last box
     is_cut: bool = False  # whether turns after that completion are left out
