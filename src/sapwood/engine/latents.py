@@ -38,6 +38,7 @@ class Row:
     first_mask: AttentionMask | None = (
         None  # the mask that the latents are produced under, where `mask` would give others
     )
+    zeroed: bool = False  # for all of a pass's rows or none: the slots take zeros, to show what the latents are worth
 
     @cached_property
     def slots(self) -> list[int]:
@@ -75,7 +76,8 @@ def run_latent(runner: ModelRunner, rows: Sequence[Row], layers: Layers) -> Ran:
     if thinking:
         slots = np.concatenate([pack.offsets[index] + row.slots for index, row in thinking.items()])
         places = send(slots, fed.device)
-        fed = pack.think(opening)[places].requires_grad_(torch.is_grad_enabled())
+        filled = torch.zeros_like(pack.embeddings) if rows[0].zeroed else pack.think(opening)
+        fed = filled[places].requires_grad_(torch.is_grad_enabled())
         fill = partial(pack.embeddings.index_copy, 0, places)
         rests = {index: range(row.slots[0], len(row.branch)) for index, row in thinking.items()}
         parts.append(pack.run(rests, fill(fed), opening.memories, remember=False, all_layers=all_layers))

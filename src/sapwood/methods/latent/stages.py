@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from sapwood.client.passes import ForwardPass, LossTerm
+from sapwood.client.passes import ForwardPass, LossTerm, RowAccumulator
 from sapwood.data.records import Example
 from sapwood.engine.latents import Ran, Row
 from sapwood.engine.scorer import ForwardOptions, ForwardOutput
@@ -55,7 +55,18 @@ class LatentSFT(Supervised):
 
     def plan_eval(self, examples: Sequence[Example], step: int) -> StepPlan:
         """With no edge mask, so that the figures of different steps compare."""
-        return self._plan(examples, step, 0.0)
+        plan = self._plan(examples, step, 0.0)
+        if self.settings.stage == 1:
+            return plan
+        return replace(plan, metrics={"zeroed/text_loss": self._without_latents(examples, plan)})
+
+    def _without_latents(self, examples: Sequence[Example], plan: StepPlan) -> LossTerm:
+        """Each example's text loss with zeros for latents. A model that answers past them has the same as with them."""
+        options, by_row = plan.passes[self.policy].options, RowAccumulator(len(examples))
+        zeroed = ForwardOptions(latent_rows=[replace(row, zeroed=True) for row in options.latent_rows or ()])
+        self.policy.run(by_row.watching(replace(super().plan_step(examples, 0).passes[self.policy], options=zeroed)))
+        sums, counts = torch.tensor([row.get("loss", (0.0, 0.0)) for row in by_row.figures({}, self.policy.scorer)]).T
+        return LossTerm(sums, counts.sum().item(), counts=counts)
 
     def _plan(self, examples: Sequence[Example], step: int, share: float) -> StepPlan:
         plain = super().plan_step(examples, step).passes[self.policy]
