@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from sapwood.config.model import Location
 from sapwood.config.section import Section
@@ -165,9 +173,9 @@ class Reading(Section):
 
     @field_validator("prompt_template", "teacher_prompt", mode="before")
     @classmethod
-    def _check_template(cls, template: Any) -> Any:
+    def _check_template(cls, template: Any, info: ValidationInfo) -> Any:
         if isinstance(template, dict):
-            raise ValueError("""YAML read it as a mapping; quote it, as in 'data.prompt_template="Q: {title}"'""")
+            raise ValueError(f"""YAML read it as a mapping; quote it, as in 'data.{info.field_name}="Q: {{title}}"'""")
         if not isinstance(template, str):
             return template
         try:
@@ -177,6 +185,8 @@ class Reading(Section):
         fields = [(name, spec, conversion) for _, name, spec, conversion in parts if name is not None]
         if not fields or any(not name or spec or conversion for name, spec, conversion in fields):
             raise ValueError("it needs fields that each name a column, as {question}; write a literal brace twice")
+        if info.field_name == "teacher_prompt" and [name for name, _, _ in fields].count("prompt") != 1:
+            raise ValueError("it needs {prompt} once, which stands for the user's last message, whatever its column")
         return template
 
 

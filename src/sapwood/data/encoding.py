@@ -1,7 +1,7 @@
 """The work done for each row: recognise it, convert it, render it and encode it for the store."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sapwood.config.data import Reading
@@ -11,6 +11,7 @@ from sapwood.data.formats.monet import with_answer
 from sapwood.data.formats.recognise import UNANSWERED, ParsedRow, recognise
 from sapwood.data.formats.warnings import row_warnings, unread_keys
 from sapwood.data.marks import without_unused_images
+from sapwood.data.privileged import with_teacher
 from sapwood.data.readers.rows import RawRow, place
 from sapwood.data.records import Example, Kind, LeftOut, Record, RowError, Unusable
 from sapwood.data.store import Chunk, Encoded, encode, encode_dropped
@@ -47,8 +48,7 @@ class Job:
         summary = Summary()
         read = list(self._load_all(rows, summary))
         records = [record for _, record in read if isinstance(record, Record)]
-        limit = self.max_length - self.reserve
-        rendered = iter(self.renderer.render(records, self.kind, max_length=limit, truncation=self.truncation))
+        rendered = iter(self._render(records))
         encoded = []
         for row, record in read:
             try:
@@ -61,6 +61,10 @@ class Job:
             except RowError as error:
                 encoded.append(self._skip(row, error))
         return Chunk.of(encoded, summary)
+
+    def _render(self, records: Sequence[Record]) -> list[Rendered | RowError]:
+        limit = self.max_length - self.reserve
+        return self.renderer.render(records, self.kind, max_length=limit, truncation=self.truncation)
 
     def _load_all(
         self, rows: Sequence[RawRow], summary: Summary
@@ -147,6 +151,8 @@ class Job:
     def _encode(self, row: RawRow, record: Record, rendered: Rendered | RowError, summary: Summary) -> Encoded:
         if isinstance(rendered, RowError):
             raise rendered
+        if template := self.reading.teacher_prompt:
+            rendered = with_teacher(rendered, record, Fields(row.values or {}, self.reading), template, self._render)
         summary.warnings.update(dict.fromkeys(rendered.warnings))
         summary.used.update(dict.fromkeys(sorted(rendered.used)))
         if rendered.tree is None:
@@ -155,7 +161,7 @@ class Job:
         if self.kind == "prompts":
             prompt, columns = self.renderer.prompt_of(record), with_answer(row.values or {}, record)
             columns = with_plain_paths(columns) if record.images else columns
-            example = Example(rendered.tree, prompt=prompt, tools=record.tools, columns=columns)
+            example = replace(example, prompt=prompt, tools=record.tools, columns=columns)
         return encode(row, example, rendered.status, rendered.reason)
 
     def _with_reserve(self, reason: str) -> str:

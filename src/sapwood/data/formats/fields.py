@@ -56,6 +56,7 @@ SPELLINGS = {
     "media": ("videos", "video", "audios", "audio"),
 }
 TEMPLATE = "data.prompt_template"  # stands where a column's name would
+TEACHER_PROMPT = "data.teacher_prompt"
 _ROLE_OF = {spelling: role for role, spellings in SPELLINGS.items() for spelling in spellings}
 # Beside a completion, these hold the reference answer that it is checked against.
 REFERENCES = ("solution", "answer", "target", "targets")
@@ -131,6 +132,12 @@ class Fields:
         self._template_columns = _template_columns(settings.prompt_template or "")
         if settings.prompt_template:
             self._fill(settings.prompt_template, keep_input=bool(mapping.get("input")))
+        for column in (each for each in _template_columns(settings.teacher_prompt or "") if each != "prompt"):
+            self._look_up(column, TEACHER_PROMPT)
+            self.used[column] = None
+            # A column such as `context` would otherwise join the question, where the student would read it too.
+            if "input" not in mapping and column_key(column) == column_key(self.name("input")):
+                self.withdraw("input")
 
     def __contains__(self, role: str) -> bool:
         return role in self._found
@@ -234,15 +241,16 @@ class Fields:
         """Whether a key lies beside one that the user has picked with a dotted name."""
         return path.rpartition(".")[0] in self._reached
 
+    def written(self, column: str, setting: str) -> str:
+        """A column's value, as the template in `setting` writes it."""
+        value = self._look_up(column, setting)
+        if isinstance(value, list | dict | bool):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        return "" if is_missing(value) else as_text(value, column)
+
     def _fill(self, template: str, keep_input: bool) -> None:
-        pieces = []
-        for literal, column, _, _ in string.Formatter().parse(template):
-            pieces.append(literal)
-            if column is not None:
-                value = self._look_up(column, TEMPLATE)
-                if isinstance(value, list | dict | bool):
-                    value = json.dumps(value, ensure_ascii=False, default=str)
-                pieces.append("" if is_missing(value) else as_text(value, column))
+        parts = string.Formatter().parse(template)
+        pieces = [literal + (self.written(column, TEMPLATE) if column else "") for literal, column, _, _ in parts]
         role = "prompt" if isinstance(self.peek("prompt"), str) else "question"
         for replaced in set(_OTHER_PROMPTS) - ({"input"} if keep_input else set()):
             self._found.pop(replaced, None)
