@@ -30,6 +30,8 @@ class Controls:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
+        self.unshared: tuple[int, ...] = ()
+        """Ids in the padding of its vocabulary that a teacher has no embedding for."""
 
     def thinking(self, settings: RolloutSettings) -> Thinking | None:
         """How the model thinks in latents under these settings, if it does."""
@@ -40,7 +42,7 @@ class Controls:
     def distribution(self, settings: RolloutSettings) -> Distribution:
         """What completions are sampled from, and then scored under, so that the ratio starts at 1."""
         thinking = self.thinking(settings)
-        banned = (*self._of_images, *((thinking.slot, thinking.end) if thinking else ()))
+        banned = (*self._of_images, *self.unshared, *((thinking.slot, thinking.end) if thinking else ()))
         return Distribution(settings.temperature or 1.0, banned)  # a greedy choice is the same at any temperature
 
     @cached_property

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sapwood.client.client import TrainingClient
@@ -12,6 +13,7 @@ from sapwood.data.records import Example
 from sapwood.engine.scorer import ForwardOptions, ForwardOutput
 from sapwood.methods.base import Context, Method, StepPlan
 from sapwood.methods.own import TokenLoss
+from sapwood.trees.tree import Branch
 
 
 class Supervised(Method):
@@ -22,12 +24,7 @@ class Supervised(Method):
 
     def plan_step(self, examples: Sequence[Example], step: int) -> StepPlan:
         trees = [example.tree for example in examples]
-        rows = [
-            torch.ones(branch.trained_count) if branch.weights is None else torch.tensor(branch.weights)
-            for tree in trees
-            for branch in tree.branches
-        ]
-        weights = pad_sequence(rows, batch_first=True)
+        weights = token_weights([branch for tree in trees for branch in tree.branches])
         total, weights = weights.sum().item(), weights.to(self.policy.scorer.device)
 
         def terms(output: ForwardOutput) -> dict[str, LossTerm]:
@@ -37,3 +34,9 @@ class Supervised(Method):
 
         options = ForwardOptions(grad_output=None if self.own else -weights / total)
         return StepPlan({self.policy: ForwardPass(trees, terms, options)})
+
+
+def token_weights(branches: Sequence[Branch]) -> Tensor:
+    """[branches, trained tokens], on the host."""
+    rows = [torch.ones(b.trained_count) if b.weights is None else torch.tensor(b.weights) for b in branches]
+    return pad_sequence(rows, batch_first=True)
