@@ -77,7 +77,7 @@ def _cells(key: str, field: FieldInfo) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(value, default=lambda section: {})}`"
     literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
     choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
-    meaning = f"{field.description} One of {', '.join(choices)}." if choices else field.description
+    meaning = " ".join(str(field.description).split()) + (f" One of {', '.join(choices)}." if choices else "")
     return f"`{field.alias or key}` | {default.replace(chr(34), '')} | {meaning}"
 
 
