@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.config.overrides import merge
-from sapwood.errors import SapwoodError
+from sapwood.errors import SapwoodError, first_few
 from sapwood.runtime.files import writing
 from sapwood.runtime.hashing import digest, file_digest
 
@@ -84,7 +84,7 @@ def _warn_of_own_code(model: Any) -> None:
         logger.warning(
             "Sapwood runs the stock model with the loaded one's weights, and leaves out your hooks or your own "
             "forward in: %s.",
-            _first_of(changed),
+            first_few(changed),
         )
 
 
@@ -95,12 +95,8 @@ def _warn_of_frozen_weights(model: Any, adapter: str | None) -> None:
     if differing and any(flags.values()):
         logger.warning(
             "The settings decide what is trained, so the loaded model's requires_grad flags are not followed for: %s.",
-            _first_of(differing),
+            first_few(differing),
         )
-
-
-def _first_of(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
 
 
 def _write_tokenizer(tokenizer: Any, folder: Path) -> None:

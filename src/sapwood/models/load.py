@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from sapwood.config.adapter import AdapterSettings
-from sapwood.errors import SapwoodError, is_out_of_memory
+from sapwood.errors import SapwoodError, is_out_of_memory, first_few
 from sapwood.hub.fetch import fetch
 from sapwood.hub.parts import load_config, load_generation_config, load_tokenizer, vocabulary_size
 from sapwood.hub.source import ADAPTER_CONFIG, Model, ModelSource, keep_source, resolve
@@ -21,7 +21,7 @@ from sapwood.models.adapters.adapter import Adapter
 from sapwood.models.adapters.plan import Training
 from sapwood.models.classes import auto_class, check_class, has_scalar_head, has_text_class
 from sapwood.models.quantize import is_quantized, keep_differentiable, quantization_config, warn_of_unquantized
-from sapwood.models.spare_tensors import SpareTensors, keep_spare, listed, spare_of
+from sapwood.models.spare_tensors import SpareTensors, keep_spare, spare_of
 from sapwood.models.towers import towers_of
 from sapwood.models.vision import settle_encoder
 from sapwood.runtime.device import Placement
@@ -111,7 +111,7 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
         key, stored, wanted = misfits[0]
         raise SapwoodError(
             f"Some weights of the model {source.name} do not have the shapes that its config gives them: "
-            f"{listed([misfit[0] for misfit in misfits])}. {key} is {list(stored)}, not {list(wanted)}. "
+            f"{first_few([misfit[0] for misfit in misfits])}. {key} is {list(stored)}, not {list(wanted)}. "
             "Check that the config, with any model.config_overrides, and the weights belong together."
         )
     if stored_quantized and not getattr(base.config, "quantization_config", None):
@@ -131,7 +131,7 @@ def load_base(model: Model, placement: Placement, *, classifier: bool, quantized
     if missing:
         raise SapwoodError(
             f"The files of the model {source.name} lack {len(missing)} of its weights, which would be left random: "
-            f"{listed(missing)}. Check that its config and its weights belong together."
+            f"{first_few(missing)}. Check that its config and its weights belong together."
         )
     if grows:
         _fit_to_tokenizer(base, model)

@@ -15,6 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
+from sapwood.errors import first_few
 from sapwood.hub.fetch import fetch
 from sapwood.hub.source import ModelSource
 
@@ -54,7 +55,7 @@ class SpareTensors:
     def warnings(self, name: str) -> Iterator[str]:
         for keys, fate in ((self.kept, "A saved or exported model gets them unchanged"), (self.lost, "None is saved")):
             if keys:
-                yield f"The files of {name} hold tensors that its model does not run: {listed(keys)}. {fate}."
+                yield f"The files of {name} hold tensors that its model does not run: {first_few(keys)}. {fate}."
 
     def add_to(self, folder: Path) -> None:
         """Puts them in the last file of the model that transformers has saved in `folder`."""
@@ -74,11 +75,6 @@ class SpareTensors:
             index["weight_map"] |= dict.fromkeys(tensors, last.name)
             index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
             path.write_text(json.dumps(index, indent=2, sort_keys=True))
-
-
-def listed(keys: Collection[str]) -> str:
-    first = ", ".join(sorted(keys)[:3])
-    return first if len(keys) <= 3 else f"{first} and {len(keys) - 3:,} more"
 
 
 def keep_spare(model: PreTrainedModel, spare: SpareTensors) -> None:

@@ -40,9 +40,7 @@ def damaged_file(folder: Path) -> Path | None:
     try:
         if not (folder / CHECKSUMS).is_file():
             return _malformed_file(folder)
-        try:
-            checksums = dict(json.loads((folder / CHECKSUMS).read_bytes()))
-        except (ValueError, TypeError):
+        if (checksums := _checksums(folder)) is None:
             return folder / CHECKSUMS
         for name, checksum in checksums.items():
             if not (path := folder / name).is_file():
@@ -62,8 +60,8 @@ def set_aside_users_files(previous: Path, folder: Path) -> None:
     Such a file may describe the old weights, so it is not put among the new ones.
     """
     checksums: dict[str, str] = {}
-    with suppress(OSError, ValueError, TypeError):
-        checksums = dict(json.loads((previous / CHECKSUMS).read_bytes()))
+    with suppress(OSError):
+        checksums = _checksums(previous) or {}
 
     def is_users(path: Path) -> bool:
         if (name := path.relative_to(previous).as_posix()) not in checksums:
@@ -78,6 +76,12 @@ def set_aside_users_files(previous: Path, folder: Path) -> None:
                 (target := kept / path.relative_to(previous)).parent.mkdir(parents=True, exist_ok=True)
                 path.rename(target)
             logger.warning("%s is written anew. The files that were added or edited there are now in %s.", folder, kept)
+
+
+def _checksums(folder: Path) -> dict[str, str] | None:
+    with suppress(ValueError, TypeError):
+        return dict(json.loads((folder / CHECKSUMS).read_bytes()))
+    return None
 
 
 def _is_editable(path: Path) -> bool:

@@ -16,8 +16,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, g
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from sapwood.errors import SapwoodError, suggest
-from sapwood.models.spare_tensors import listed
+from sapwood.errors import SapwoodError, suggest, first_few
 from sapwood.models.towers import head_of, tower_paths
 
 logger = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ def choose_targets(config: PeftConfig, model: PreTrainedModel, *, spare_towers: 
             logger.warning(
                 "The adapter leaves out the experts, which are most of this model, because peft cannot adapt them as "
                 "they are held: %s.",
-                listed(unreached),
+                first_few(unreached),
             )
     else:
         holders = {tensor.rpartition(".")[0] for tensor in experts}
@@ -66,11 +65,11 @@ def choose_targets(config: PeftConfig, model: PreTrainedModel, *, spare_towers: 
             logger.warning(
                 "The adapter learns nothing on %s, because the model reads their weights and never calls them. "
                 "Remove them from adapter.targets.",
-                listed(idle),
+                first_few(idle),
             )
     is_converted = config.peft_type == PeftType.LORA and get_checkpoint_conversion_mapping(model.config.model_type)
     if garbled := _garbled(model, [name for name in modules if name in linear]) if is_converted else []:
-        logger.warning("The adapter leaves out %s, because peft could not load them again.", listed(garbled))
+        logger.warning("The adapter leaves out %s, because peft could not load them again.", first_few(garbled))
         modules = [name for name in modules if name not in garbled]
     given = getattr(config, "target_parameters", None)
     tensors = [tensor for tensor, aliases in experts.items() if given is None and is_asked(*aliases)]
