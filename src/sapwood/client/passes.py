@@ -60,9 +60,8 @@ class ForwardPass:
         """This process's part of `run`. Unless the model is split, it needs no other."""
         trained = sum(tree.trained_count for tree in self.trees)
         processes, tokens = scorer.processes, 0
-        grad_output = None if self.options.grad_output is None else self.options.grad_output * processes.dp_size
         totals: dict[str, LossTerm] = {}
-        for output in scorer(self.trees, replace(self.options, balance=balancing_weight > 0, grad_output=grad_output)):
+        for output in scorer(self.trees, replace(self.options.scaled(processes.dp_size), balance=balancing_weight > 0)):
             terms = dict(self.terms(output))
             if output.balance is not None:
                 terms["balancing_loss"] = LossTerm(output.balance * output.mask.sum(), trained, balancing_weight)

@@ -13,6 +13,7 @@ from torch import Tensor
 from sapwood.distributed.state import ParallelState
 from sapwood.engine.attention.context_parallel import ContextParallelShard
 from sapwood.engine.balance import balancing_loss, experts_per_token
+from sapwood.engine.head.divergence import Divergence, Heads
 from sapwood.engine.head.lm_head import CHUNK_LOGITS, Statistic, entropy, kl_to, likeliest, read_targets
 from sapwood.engine.latents import Layers, Ran, Row, run_latent, within_budget
 from sapwood.engine.memory import Backoff
@@ -33,12 +34,24 @@ class Divisible(Tree):
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """Asks for the `divergence` from a teacher at each trained token. One backward pass must follow each pack."""
+
+    teacher: "Scorer"
+    divergence: Divergence
+    grad_output: Tensor  # [branches, trained tokens], the loss's gradient at each
+    views: Mapping[Branch, Branch]  # what the teacher reads in place of a branch: it trains the same tokens
+
+
+@dataclass(frozen=True)
 class ForwardOptions:
     """What to compute besides the log-probabilities, and under which distribution."""
 
     distribution: Distribution = field(default_factory=Distribution)
     entropy: bool = False
     kl_to: "Scorer | None" = None  # the exact KL to this model
+    comparison: Comparison | None = None
+    logp: bool = True  # a loss of the divergence alone needs none
     balance: bool = False  # the mixture-of-experts balancing loss
     likeliest: bool = False  # the id of the token that the model ranks first
     statistics: Mapping[str, Statistic] = field(default_factory=dict)  # any others, by their names in the output
@@ -49,6 +62,12 @@ class ForwardOptions:
     latent_rows: Sequence[Row] | None = None  # for each tree, where its slots take the model's own states as inputs
     latent_layers: Layers = "last"  # whose hidden states such rows give
 
+    def scaled(self, factor: float) -> "ForwardOptions":
+        """For a loss that is `factor` times the one whose gradients are stated here."""
+        own, other = self.grad_output, self.comparison
+        comparison = replace(other, grad_output=other.grad_output * factor) if other else None
+        return replace(self, grad_output=None if own is None else own * factor, comparison=comparison)
+
 
 @dataclass(frozen=True)
 class ForwardOutput:
@@ -57,8 +76,8 @@ class ForwardOutput:
     rows: Tensor  # [branches], each branch's index among all those of the step. It stays on the host.
     places: Tensor  # `rows` on the device
     mask: Tensor
-    # `logp`, and on request `entropy` and `kl`. A classifier gives its output before each token as `value`,
-    # and after it as `score`.
+    # `logp`, and on request `entropy`, `kl` and `divergence`. A classifier gives its output before each token as
+    # `value`, and after it as `score`.
     tokens: dict[str, Tensor]
     size: int  # the number of tokens that ran
     balance: Tensor | None = None
@@ -124,7 +143,7 @@ class Scorer:
         if parallel.in_lockstep:
             counts = [len(self._packs(share)) for share in shares]
             for _ in range(counts[self.processes.dp_rank], max(counts)):
-                self._keep_step(int(trees[0].branches[0].ids[-1]), replace(options, grad_output=None))
+                self._keep_step(int(trees[0].branches[0].ids[-1]), options.scaled(0))
 
     def _each_latent(
         self, rows: Sequence[Row], share: Sequence[int], layers: Layers, read: Callable[[Ran, list[int]], Result]
@@ -251,13 +270,18 @@ class Scorer:
         real = np.arange(counts.max()) < counts[:, None]
         # Indexing by the mask itself would make the host wait for a GPU to count its entries.
         mask, cells, places = (send(each, self.device) for each in (real, np.flatnonzero(real), np.array(rows)))
-        if self.runner.model.can_generate():
-            grad_output = None
-            if options.grad_output is not None and not self.runner.parallel.context:
-                grad_output = options.grad_output[places, : real.shape[1]].take(cells)
-            flat = self._read_logits(states, branches, options, grad_output)
-        else:
+
+        def stated(table: Tensor) -> Tensor:
+            return table[places, : real.shape[1]].take(cells)
+
+        flat = {}
+        if not self.runner.model.can_generate():
             flat = self._read_values(states, branches)
+        elif options.logp:
+            known = None if self.runner.parallel.context else options.grad_output
+            flat = self._read_logits(states, branches, options, None if known is None else stated(known))
+        if comparison := options.comparison:
+            flat["divergence"] = self._compare(states, branches, comparison, stated(comparison.grad_output))
         tokens = {
             name: own.new_zeros(real.size).index_copy(0, cells, own).view(real.shape) for name, own in flat.items()
         }
@@ -287,19 +311,52 @@ class Scorer:
                 other = options.kl_to._run(branches, ForwardOptions())
             matching = other.values[send(_sources(other, branches)[shard.indices][firsts], self.device)]
             statistics["kl"] = kl_to(replace(options.kl_to.runner.head, banned=banned), matching, temperature)
-        vocabulary = self.runner.model.config.get_text_config().vocab_size
         read = read_targets(
             replace(self.runner.head, banned=banned),
             states.values.index_select(0, send(positions, self.device)),
             sources,
             tokens[shard.indices],
-            chunk_size=self.chunk_size or max(1, CHUNK_LOGITS[self.device.type] // vocabulary),
+            chunk_size=self._chunk_size,
             temperature=temperature,
             statistics=statistics,
             grad_output=grad_output,
         )
         flat = {name: shard.joined(values) for name, values in read.items()}
         return _at_slots(flat, states, other, branches, options)
+
+    @property
+    def _chunk_size(self) -> int:
+        vocabulary = self.runner.model.config.get_text_config().vocab_size
+        return self.chunk_size or max(1, CHUNK_LOGITS[self.device.type] // vocabulary)
+
+    def _compare(self, states: HiddenStates, branches: list[Branch], asked: Comparison, grad_output: Tensor) -> Tensor:
+        targets, theirs = asked.teacher._predicting([asked.views.get(branch, branch) for branch in branches])
+        # A position is compared once if the branches that share it share the teacher's too.
+        pairs, inverse = np.unique(_sources(states, branches).astype(np.int64) << 32 | theirs, return_inverse=True)
+        restore = send(inverse, self.device)
+        # Processes that split a pack sum their gradients. Their padding repeats the last pair, and has none.
+        shard = ContextParallelShard(self.runner.parallel.context, len(pairs), pad=-1)
+        copies = self.processes.settings.context
+        sums = grad_output.new_zeros(len(pairs) + 1).index_add_(0, restore, grad_output, alpha=copies)
+        mine = np.arange(len(pairs)) if isinstance(shard.indices, slice) else shard.indices
+        own, other, places = (send(each, self.device) for each in (pairs[mine] >> 32, pairs[mine] & 0xFFFFFFFF, mine))
+        heads = Heads(self.runner.head, asked.teacher.runner.head, asked.divergence, self._chunk_size)
+        return shard.joined(heads(states.values.index_select(0, own), targets[other], sums[places]))[restore]
+
+    @torch.no_grad()
+    def _predicting(self, branches: list[Branch]) -> tuple[Tensor, Indices]:
+        """States, and the one that predicts each trained token. `branches` are another model's pack, so may not fit."""
+        whole, values, sources = Tree(tuple(branches)), list[Tensor](), []
+        parts = [whole] if self._fit_together(whole, None) else self.split(whole)
+        for part in parts:
+            states = self._run(list(part.branches), ForwardOptions())
+            positions, inverse = np.unique(_sources(states, list(part.branches)), return_inverse=True)
+            sources.append(inverse + sum(map(len, values)))
+            values.append(states.values[send(positions, self.device)])
+        if self.runner.parallel.in_lockstep:
+            for _ in range(len(parts), max(self.processes.dp_gather(len(parts)))):
+                self._run([Branch.completion(branches[0].ids[-1:], branches[0].ids[-1:])], ForwardOptions())
+        return torch.cat(values), np.concatenate(sources)
 
 
 def _at_slots(

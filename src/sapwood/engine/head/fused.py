@@ -47,7 +47,7 @@ class Reading:
             logits[:, token] = logit
         rows, columns = self.sources[chunk.targets] - chunk.positions.start, self.tokens[chunk.targets]
         own, tops, peaks = logits[rows, columns].float() * self.factor, [], []
-        for part in logits.split(_rows_in_piece(logits)):
+        for part in logits.split(rows_in_piece(logits)):
             exact = part.float() if self.factor == 1.0 else part.float().mul_(self.factor)
             tops.append(exact.amax(-1))
             peaks.append(torch.softmax(exact, -1, out=exact).amax(-1))
@@ -79,7 +79,7 @@ class _Read(torch.autograd.Function):
             logps.append(logp)
             expected[chunk.positions] = others @ weight
             if total is not None and scaled is not None:
-                _subtract_matmul(total, others, scaled[chunk.positions])
+                subtract_matmul(total, others, scaled[chunk.positions])
             elif weight.requires_grad and chunk is reading.chunks[-1]:
                 kept = others
             del others  # before the next chunk's are made
@@ -98,25 +98,29 @@ class _Read(torch.autograd.Function):
             own.masked_fill_(reading.tokens[:, None] == token, 0)
         of_states = (expected * -sums).index_add_(0, reading.sources, own * weight[reading.tokens])
         if ctx.is_formed and reading.grad_output is not None:
-            # A non-finite gradient skips the step, whatever was formed.
-            as_told = torch.isclose(gradient, reading.grad_output, atol=0, rtol=1e-4) | ~gradient.isfinite()
-            torch._assert_async(as_told.all(), "the loss does not have the grad_output that its method stated")
+            check_stated(gradient, reading.grad_output)
         total, of_weight = destination(weight, ctx.next_functions[1][0]) if ctx.needs_input_grad[1] else (None, None)
         if total is not None:
             total.index_add_(0, reading.tokens, own * states[reading.sources])
             for chunk in () if ctx.is_formed else reversed(reading.chunks):
                 others = kept if chunk is reading.chunks[-1] else reading.others(chunk, states, weight)[0]
-                _subtract_matmul(total, others, states[chunk.positions] * sums[chunk.positions])
+                subtract_matmul(total, others, states[chunk.positions] * sums[chunk.positions])
                 del others
         return of_states, of_weight, None
 
 
-def _subtract_matmul(total: Tensor, others: Tensor, scaled: Tensor) -> None:
+def check_stated(gradient: Tensor, stated: Tensor) -> None:
+    # A non-finite gradient skips the step, whatever was formed.
+    as_told = torch.isclose(gradient, stated, atol=0, rtol=1e-4) | ~gradient.isfinite()
+    torch._assert_async(as_told.all(), "the loss does not have the grad_output that its method stated")
+
+
+def subtract_matmul(total: Tensor, others: Tensor, scaled: Tensor) -> None:
     """`total -= others.T @ scaled`, a few rows at a time."""
-    size, scaled = _rows_in_piece(total), scaled.to(others.dtype)
+    size, scaled = rows_in_piece(total), scaled.to(others.dtype)
     for rows, columns in zip(total.split(size), others.split(size, 1), strict=True):
         rows.sub_(columns.T @ scaled)
 
 
-def _rows_in_piece(matrix: Tensor) -> int:
+def rows_in_piece(matrix: Tensor) -> int:
     return max(1, PIECE[matrix.device.type] // matrix.shape[1])

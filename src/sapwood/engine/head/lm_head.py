@@ -46,19 +46,28 @@ class LMHead:
         return Size.of(self.projection, None)
 
     @property
-    def plain_layer(self) -> nn.Linear | None:
-        """The projection, if the logits are a multiple of `states @ weight.T` and no hook expects to see them."""
+    def linear(self) -> nn.Linear | None:
+        """The projection, if it is just `states @ weight.T` and no hook expects to see it run."""
         layer = self.projection
         is_hooked = layer._forward_hooks or layer._forward_pre_hooks
-        return layer if is_plain_linear(layer) and layer.bias is None and not (self.softcap or is_hooked) else None
+        return layer if is_plain_linear(layer) and layer.bias is None and not is_hooked else None
+
+    @property
+    def plain_layer(self) -> nn.Linear | None:
+        """`linear`, if the logits are a multiple of its outputs."""
+        return None if self.softcap else self.linear
+
+    def project(self, states: Tensor) -> Tensor:
+        with self.weights():
+            return self.projection(states).to(states.device)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """From the projection's `outputs`, with no token banned."""
+        logits = outputs.float() if self.scale == 1.0 else outputs.float() * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
     def __call__(self, states: Tensor) -> Tensor:
-        with self.weights():
-            logits = self.projection(states).to(states.device, torch.float32)
-        if self.scale != 1.0:
-            logits = logits * self.scale
-        if self.softcap:
-            logits = torch.tanh(logits / self.softcap) * self.softcap
+        logits = self.logits(self.project(states))
         for token in self.banned:
             logits[..., token] = BANNED_LOGIT
         return logits
