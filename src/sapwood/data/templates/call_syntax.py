@@ -199,7 +199,7 @@ class CallSyntax:
             with suppress(ValueError):
                 start, notation = find(once)
                 cursor = Cursor(once, start)
-                if notation.read(cursor, {NAME: dict.fromkeys(ARGUMENTS, {"type": "string"})}).arguments != ARGUMENTS:
+                if notation.read(cursor, {NAME: {key: {"type": "string"} for key in ARGUMENTS}}).arguments != ARGUMENTS:
                     continue
                 between = None
                 if twice.count(NAME) == 2:

@@ -1,0 +1,50 @@
+"""`sapwood serve`."""
+
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+
+import numpy as np
+
+from sapwood.config.serve import ServeConfig, api_key
+from sapwood.data.prepare import load_renderer
+from sapwood.engine.setup import make_scorer
+from sapwood.models.load import load_language_model
+from sapwood.runtime.device import place
+from sapwood.runtime.heap import tune_allocator
+from sapwood.sampling.completions import Request
+from sapwood.serving import completions
+from sapwood.serving.app import bind, create_app, running
+from sapwood.serving.model import ModelService
+
+
+def serve(config: ServeConfig, note: Callable[[str], None]) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    with bind(config.serve.host, config.serve.port) as bound:  # a port that is taken is found before the weights load
+        service = load_service(config)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt), serving(service, bound) as url:
+            note(f"Serving {service.name} at {url}/v1. Stop with Ctrl-C.")
+            threading.Event().wait()
+
+
+def load_service(config: ServeConfig) -> ModelService:
+    renderer, placement = load_renderer(config.model, config.data), place(config.model)
+    tune_allocator(placement.device)
+    model = load_language_model(config.model, placement, config.adapter)
+    service = ModelService(make_scorer(model, config), renderer, config)
+    # The first token runs the sampler's self-check, so a model that cannot sample stops the command here.
+    one_token = config.rollout.model_copy(update={"max_new_tokens": 1})
+    service.sampler.sample([Request(np.array(renderer.stop_ids[:1], dtype=np.int32), [None], settings=one_token)])
+    return service
+
+
+@contextmanager
+def serving(service: ModelService, bound: socket.socket) -> Iterator[str]:
+    """Answers on `bound` within the block, and gives the URL."""
+    routers = [completions.router]
+    app = create_app(lambda _: service, routers, max_bytes=service.config.serve.max_request_bytes, key=api_key())
+    with service.sampler.serving(), service.scoring, running(app, bound) as url, closing(service):
+        yield url
