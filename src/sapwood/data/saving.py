@@ -44,19 +44,23 @@ def _write(path: Path, kind: Kind, examples: Examples) -> None:
     # Sources are read forwards, but the mix repeats and reorders their rows.
     with tempfile.TemporaryFile() as lines, path.open("wb") as file:
         for start, part in zip(table.starts, table.parts, strict=False):
+            # Labels that were made of scores are written as scores of 1 and 0, which one format holds for any number.
+            written = "scored" if (kind, part.job.holds) == ("labelled", "scored") else kind
             for number, row in enumerate(part.rows, start):
                 if number in offsets and isinstance(record := part.job.load(row, Summary()), Record):
                     offsets[number] = lines.tell()
-                    text = json.dumps(_as_row(record, kind, row.values or {}), ensure_ascii=False, default=str)
+                    text = json.dumps(as_row(record, written, row.values or {}), ensure_ascii=False, default=str)
                     lines.write(text.encode(errors="backslashreplace") + b"\n")
         for number in order:
             lines.seek(offsets[number])
             file.write(lines.readline())
 
 
-def _as_row(record: Record, kind: Kind, columns: dict[str, Any]) -> dict[str, Any]:
+def as_row(record: Record, kind: Kind, columns: dict[str, Any]) -> dict[str, Any]:
     extras: dict[str, Any] = {"tools": record.tools, "chat_template_kwargs": dict(record.template_options)}
     record, extras["images"] = _unmarked(record, kind)
+    if any(record.unfinished):
+        extras["finishes"] = ["length" if flag else "stop" for flag in record.unfinished]
     row = _contents(record, kind) | {name: value for name, value in extras.items() if value}
     if kind != "prompts":
         return row

@@ -27,7 +27,7 @@ def pooled(tree: Tree, scorer: Scorer) -> Tree:
     return Tree(tuple(Branch.completion(b.ids[:end], b.ids[end : end + 1], b.images) for b, end in pairs))
 
 
-def _chat(prompt: Any, completion: Any, tools: Any) -> Record:
+def answered(prompt: Any, completion: Any, tools: Any) -> Record:
     """A turn that the prompt has started is one with its completion, which repeats any open reasoning block."""
     if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
         started, said = prompt[-1]["content"], completion[0]["content"]
@@ -51,7 +51,7 @@ class RewardModelFunction:
         ):
             raise SapwoodError(f"A prompt has an image, and the reward model {self._name} takes none. Use a function.")
         rows = zip(prompts, completions, tools, strict=True)
-        records = [_chat(prompt, completion, offered) for prompt, completion, offered in rows]
+        records = [answered(prompt, completion, offered) for prompt, completion, offered in rows]
         limit = self._renderer.context_length or UNLIMITED
         trees: list[Tree | None] = []
         for row in self._renderer.render(records, "scored", max_length=limit, truncation="drop"):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from sapwood.data.formats import monet
 from sapwood.data.formats.messages import last_answer
 from sapwood.data.formats.recognise import ParsedRow
+from sapwood.data.formats.scores import choose
 from sapwood.data.records import Kind, LeftOut, Record, RowError, Tokens
 
 WORDS: dict[Kind, str] = {
@@ -20,7 +21,7 @@ _METHODS: dict[Kind, str] = {
     "pairs": "dpo, simpo, orpo, kto, reward or sft",
     "labelled": "kto or sft",
     "prompts": "grpo, rloo or ppo, with a reward",
-    "scored": "opmd or pairwise_opmd",
+    "scored": "sft, dpo, kto, opmd or pairwise_opmd",
     "latent": "latent_sft, sft, or with a reward vlpo",
 }
 NOTES: dict[tuple[Kind, Kind], str] = {
@@ -29,15 +30,26 @@ NOTES: dict[tuple[Kind, Kind], str] = {
     ("pairs", "scored"): "The chosen completion scores 1, and the rejected one 0.",
     ("labelled", "supervised"): "Only the rows labelled good are trained.",
     ("labelled", "scored"): "A good completion scores 1, and a bad one 0.",
-    (
-        "scored",
-        "supervised",
-    ): "Every completion is trained, whatever its score. To choose among them, use data.filter.",
+    ("scored", "supervised"): "Only a row's best completion is trained, if it scores above data.score_threshold.",
+    ("scored", "pairs"): "A row's best completion is chosen, and its worst rejected.",
+    ("scored", "labelled"): "A completion is good if it scores above data.score_threshold, and otherwise bad.",
     ("latent", "supervised"): (
         "The loss is that of the answers' words alone, without their auxiliary images or latents. "
         "Those have a part in it only when training with method=latent_sft."
     ),
 }
+
+
+def note_on(parsed: ParsedRow, wanted: Kind) -> str | None:
+    """What the user is told of how such a row is converted."""
+    return NOTES.get((parsed.kind, wanted)) if parsed.kind != "scored" or is_chosen_from(parsed, wanted) else None
+
+
+def is_chosen_from(parsed: ParsedRow, wanted: Kind) -> bool:
+    """A lone score beside an answer to imitate may mean anything, so it decides nothing unless a threshold is set."""
+    if parsed.kind != "scored" or wanted not in ("supervised", "pairs", "labelled"):
+        return False
+    return wanted != "supervised" or parsed.is_group or parsed.threshold is not None
 
 
 def mismatch(found: Kind, wanted: Kind) -> str | None:
@@ -65,6 +77,8 @@ def _as_kind(parsed: ParsedRow, wanted: Kind, require_observation: bool) -> Reco
         return _prompt_alone(record)
     if wanted == "latent":
         return monet.cleaned(record, require_observation)
+    if is_chosen_from(parsed, wanted):
+        return _by_score(parsed, wanted)
     if wanted == "supervised":
         return _to_imitate(parsed)
     if parsed.kind == "pairs":
@@ -72,6 +86,17 @@ def _as_kind(parsed: ParsedRow, wanted: Kind, require_observation: bool) -> Reco
     if not record.labels:
         return LeftOut("no completion has a score")
     return _split_last_answer(record)
+
+
+def _by_score(parsed: ParsedRow, wanted: Kind) -> Record | LeftOut:
+    if wanted == "pairs" and not parsed.is_group:
+        raise RowError(
+            "it holds one scored completion, and a pair is made of a row's best and worst. Put a prompt's "
+            "completions in one row, as 'completions' and 'scores', or use kto or opmd."
+        )
+    if not parsed.record.labels:
+        return LeftOut("no completion has a score")
+    return choose(_split_last_answer(parsed.record), wanted, parsed.threshold)
 
 
 def _to_imitate(parsed: ParsedRow) -> Record | LeftOut:
@@ -82,12 +107,9 @@ def _to_imitate(parsed: ParsedRow) -> Record | LeftOut:
         return monet.without_markup(record)
     if parsed.kind == "labelled":
         return _split_last_answer(replace(record, labels=())) if record.labels[0] else LeftOut("it is labelled bad")
-    if parsed.kind == "scored" and len(record.completions) != 1:
-        raise RowError(
-            f"it holds {len(record.completions)} scored completions, but the method needs one. "
-            f"Use {_METHODS['scored']}, or pick a completion with data.transform."
-        )
-    return replace(record, completions=record.completions[:1], labels=())
+    if not record.completions:
+        return LeftOut("no completion has a score")
+    return replace(record, completions=record.completions[:1], labels=(), unfinished=record.unfinished[:1])
 
 
 def _split_last_answer(record: Record) -> Record:
@@ -108,4 +130,4 @@ def _prompt_alone(record: Record) -> Record:
             "it has no prompt for the model to answer. Name one with data.columns.question=NAME or "
             "data.prompt_template; to train on plain text, use sft."
         )
-    return replace(record, prompt=prompt, completions=(), labels=())
+    return replace(record, prompt=prompt, completions=(), labels=(), unfinished=())

@@ -283,7 +283,37 @@ def _vertex(row: Keys, fields: Fields) -> None:
         _give(fields, "completion", row, "output_text")
 
 
+def _is_generated(row: Keys) -> bool:
+    """Unless the user has joined such a line to its prompt."""
+    has_prompt = row.first(spelling for role in _PROMPTS for spelling in SPELLINGS[role])
+    return "row" in row and "text" in row.item and ("finishes" in row or not has_prompt)
+
+
+def _generated(row: Keys, fields: Fields) -> None:
+    """A line of `sapwood generate`, whose `text` only repeats one of its completions."""
+    row.accept("row", "text", "finish", "finishes", "score_parts", "turns", "tool_errors")
+    fields.withdraw("text")
+    if "text" not in row:
+        raise Unusable("sapwood generate could not answer its prompt")
+    if "prompt" not in row or not _structure(row, "completions"):
+        raise RowError(
+            "it is an answer from sapwood generate without its prompt, and would be trained as plain text. Write the "
+            "file again with `sapwood generate data=PROMPTS output=FILE.jsonl`, or if plain text is meant, set "
+            "data.columns.text=text."
+        )
+    if "scores" not in row:
+        fields.withdraw("completions")
+        fields.give("completion", "completions", as_list(row.get("completions"), "completions")[0])
+
+
+def _split_unscored(row: Keys) -> Iterable[Row]:
+    """With no scores to choose by, every completion is an example."""
+    pairs = zip(_structure(row, "completions") or (), _structure(row, "finishes") or (), strict=False)
+    return [] if "scores" in row else [{**row.item, "completions": [one], "finishes": [end]} for one, end in pairs]
+
+
 FORMATS = (
+    Format("sapwood generate", ("finish",), _generated, _is_generated, _split_unscored),
     Format("OpenAI", ("preferred_output", "non_preferred_output"), _openai_pair),
     Format(
         "Gemini",

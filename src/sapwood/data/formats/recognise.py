@@ -8,7 +8,7 @@ from typing import Any
 from sapwood.config.data import Reading
 from sapwood.data.formats import monet
 from sapwood.data.formats.accounting import SWITCHES, Ledger
-from sapwood.data.formats.fields import TEMPLATE, Fields, as_label, as_list, as_number, as_text
+from sapwood.data.formats.fields import TEMPLATE, Fields, as_label, as_list, as_text
 from sapwood.data.formats.foreign import read_foreign
 from sapwood.data.formats.images import has_image_column, with_images
 from sapwood.data.formats.messages import (
@@ -20,6 +20,7 @@ from sapwood.data.formats.messages import (
     written_messages,
 )
 from sapwood.data.formats.parts import account_for_images
+from sapwood.data.formats.scores import read_score, read_scores, with_finishes
 from sapwood.data.formats.tokens import read_tokens
 from sapwood.data.formats.tools import as_tools
 from sapwood.data.readers.rows import describe
@@ -36,6 +37,8 @@ class ParsedRow:
     format: str  # for people
     record: Record
     is_monet: bool = False  # whether it follows the conventions of Monet's rows, whatever its kind
+    is_group: bool = False  # whether its scored completions were sampled to be chosen from
+    threshold: float | None = None  # `data.score_threshold`
 
 
 def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> ParsedRow:
@@ -47,6 +50,7 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> P
         )
     if tokenised := read_tokens(fields):
         parsed = _with_label(fields, ParsedRow(tokenised[0], "tokenised rows", with_images(fields, tokenised[1])))
+        parsed = replace(parsed, threshold=settings.score_threshold)
         return replace(parsed, format="tokenised pairs") if parsed.kind == "pairs" else parsed
     tool = read_foreign(fields)
     has_format = "text" in fields or "chosen" in fields or _prompt_role(fields, prompt_only)
@@ -57,6 +61,7 @@ def recognise(fields: Fields, settings: Reading, prompt_only: bool = False) -> P
         parsed = replace(parsed, format=f"{tool}'s {parsed.format}")
     if not prompt_only:
         parsed = _with_reasoning(fields, parsed)
+        parsed = replace(parsed, record=with_finishes(fields, parsed.record), threshold=settings.score_threshold)
         _check_mapping_applied(fields, settings, parsed)
     options = fields.optional("template_options") or {}
     if not isinstance(options, dict):
@@ -220,34 +225,20 @@ def _with_label(fields: Fields, parsed: ParsedRow) -> ParsedRow:
         labels = (as_label(fields.take("label"), fields.name("label")),)
         return ParsedRow("labelled", f"labelled {parsed.format}", replace(parsed.record, labels=labels))
     if "score" in fields or fields.is_null("score"):
-        return ParsedRow("scored", f"scored {parsed.format}", replace(parsed.record, labels=_score(fields)))
+        return ParsedRow("scored", f"scored {parsed.format}", replace(parsed.record, labels=read_score(fields)))
     return parsed
-
-
-def _score(fields: Fields) -> tuple[float, ...]:
-    try:
-        score = as_number(fields.take("score"), fields.name("score")) if "score" in fields else None
-    except RowError as error:
-        raise RowError(f"{error} If the column means something else, set data.columns.score=null.") from None
-    return () if score is None else (score,)
 
 
 def _read_scored_list(fields: Fields, role: str, style: str | None) -> ParsedRow:
     name = fields.name("completions")
-    completions = as_list(fields.take("completions"), name)
-    scores = as_list(fields.take("scores"), fields.name("scores"))
-    if len(scores) != len(completions):
-        raise RowError(
-            f"'{name}' has {len(completions)} completions, but '{fields.name('scores')}' has {len(scores)} scores. "
-            "Give one for each, and null for a completion that has none."
-        )
-    numbers = [as_number(score, f"{fields.name('scores')}[{index}]") for index, score in enumerate(scores)]
+    completions, numbers = as_list(fields.take("completions"), name), read_scores(fields)
     given = [
         (f"{name}[{index}]", completion) for index, completion in enumerate(completions) if numbers[index] is not None
     ]
     form, record = _assemble(fields, role, given, style)
-    labels = tuple(number for number in numbers if number is not None)
-    return ParsedRow("scored", f"prompts with scored completions ({form})", replace(record, labels=labels))
+    record = replace(record, labels=tuple(number for number in numbers if number is not None))
+    is_group = len(completions) > 1 or "finishes" in fields.row  # `generate` may have sampled only one
+    return ParsedRow("scored", f"prompts with scored completions ({form})", record, is_group=is_group)
 
 
 def _assemble(fields: Fields, role: str | None, completions: list[Given], style: str | None) -> tuple[str, Record]:

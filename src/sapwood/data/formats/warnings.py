@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.config.rewards import ANSWER_COLUMNS
 from sapwood.data.formats.accounting import MASK, REASONING, REJECTED, WEIGHT, is_blank, is_missing, strings
+from sapwood.data.formats.convert import is_chosen_from
 from sapwood.data.formats.fields import REFERENCES, SPELLINGS, TEMPLATE, Fields
 from sapwood.data.formats.recognise import ParsedRow
 from sapwood.data.records import Kind, Message, Record, Tokens
@@ -34,12 +35,23 @@ def row_warnings(fields: Fields, parsed: ParsedRow, style: str | None, wanted: K
         yield from _blank_columns(fields)
         yield from _unread_columns(fields, parsed, wanted)
         yield from _about_chat(fields, parsed.record) if isinstance(prompt, list) else _about_text(fields, parsed)
+    yield from _about_scores(parsed, wanted)
     if parsed.record.is_cut:
         yield CUT
     if parsed.record.images and (key := next(_size_keys([fields.row.get(name) for name in fields.used]), None)):
         yield f"'{key}' of an image is ignored. Set the size of images with data.image_tokens."
     if style and not isinstance(prompt, list if style == "chat" else str):
         yield f"data.style={style} has no effect, because it does not apply to {parsed.format}."
+
+
+def _about_scores(parsed: ParsedRow, wanted: Kind) -> Iterator[str]:
+    is_set, is_scored = parsed.threshold is not None, parsed.kind == "scored"
+    if is_set and not is_chosen_from(parsed, wanted):
+        yield "data.score_threshold has no effect. It is for scored completions in sft, kto and the pair methods."
+    if is_scored and wanted == "supervised" and not is_chosen_from(parsed, wanted):
+        yield "its completion is trained, whatever its score. To train only good ones, set data.score_threshold."
+    if is_scored and wanted == "labelled" and not is_set and not set(parsed.record.labels) <= {-1, 0, 1}:
+        yield "its scores are split into good and bad at 0. If that is not meant, set data.score_threshold."
 
 
 def _size_keys(value: Any) -> Iterator[str]:

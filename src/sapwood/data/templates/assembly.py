@@ -20,7 +20,7 @@ from sapwood.data.templates.drafts import Draft, Drafter
 from sapwood.data.templates.encoder import TextSegment
 from sapwood.data.templates.images import with_image_tokens
 from sapwood.data.templates.latents import LatentLayout
-from sapwood.data.templates.limits import Rendered, Truncation, dropped, fit
+from sapwood.data.templates.limits import Rendered, Truncation, dropped, fit, unended
 from sapwood.data.vision.budgets import OverBudget
 from sapwood.data.vision.processor import ImageProcessor
 from sapwood.trees.tree import Branch
@@ -116,6 +116,8 @@ class Assembler:
         branches = (
             [sequence.branch() for sequence in sequences] if all(len(sequence.ids) for sequence in sequences) else []
         )
+        if not self.drafter.chats.whole:  # a classifier reads its score at the end
+            branches = unended(branches, draft.record.unfinished, self.frame.stops)
         rendered = fit(branches, kind, max_length, truncation)
         if draft.is_clipped and rendered.reason:
             return replace(rendered, reason=re.sub(r"\d+ tokens", r"more than \g<0>", rendered.reason))

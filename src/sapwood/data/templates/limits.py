@@ -1,6 +1,6 @@
 """Fits a row's branches to the length limit, and drops a row that would teach nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,6 +50,16 @@ def fit(branches: Sequence[Branch], kind: Kind, max_length: int, truncation: Tru
     if _identical_pair(cut, kind):
         return dropped(f"its chosen and rejected completions are identical up to data.max_length={max_length}")
     return Rendered(Tree(cut), "truncated", excess)
+
+
+def unended(branches: Sequence[Branch], unfinished: Sequence[bool], stops: Collection[int]) -> list[Branch]:
+    """A completion that a limit cut loses its end token, which would teach the model to stop in mid-sentence."""
+    result = list(branches)
+    for index in range(-min(len(branches), len(unfinished)), 0):  # from the end, since a chat's earlier turns may fork
+        trained = np.flatnonzero(branches[index].trained)
+        if unfinished[index] and len(trained) and branches[index].ids[trained[-1]] in stops:
+            result[index] = branches[index].prefix(trained[-1])
+    return result
 
 
 def dropped(reason: str) -> Rendered:
