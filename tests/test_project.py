@@ -12,7 +12,8 @@ from sapwood.config.reference import markdown
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["functional", "trees", "config", "runtime", "hub", "distributed", "data", "models", "engine", "sampling"]
-LAYERS += ["rewards", "client", "methods", "evaluation", "training", "exporting", "report", "api", "cli"]
+LAYERS += ["rewards", "serving", "client", "episodes", "methods", "evaluation", "training", "exporting", "report"]
+LAYERS += ["sweep", "api", "cli"]
 
 
 def nodes_of(layer):

@@ -154,6 +154,24 @@ def generate(settings: Settings = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def serve(settings: Settings = None) -> None:
+    """Serve a model or a run through an OpenAI-compatible API.
+
+    \b
+    sapwood serve model=runs/first serve.port=8000
+    """
+    from sapwood.config.serve import serve_config
+
+    config = serve_config(settings or [])
+    with importing():
+        from sapwood.report.terminal import terminal
+        from sapwood.serving.run import serve
+
+    with terminal() as callback:
+        serve(config, callback.note)
+
+
+@app.command()
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A finished run's folder.")],
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],

@@ -17,6 +17,7 @@ from sapwood.config.parallel import ParallelSettings
 from sapwood.config.rewards import RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
+from sapwood.config.serve import ServeSettings
 from sapwood.config.train import TrainSettings
 
 INTRODUCTION = """# Settings
@@ -45,6 +46,7 @@ SECTIONS = {
     "`eval`": EvalSettings.model_fields,
     "`parallel`": ParallelSettings.model_fields,
     "`log`": LogSettings.model_fields,
+    "`serve`, for `sapwood serve`": ServeSettings.model_fields,
     "Top level, for `sapwood generate`": {
         key: field for key, field in GenerateConfig.model_fields.items() if key not in Config.model_fields
     },
