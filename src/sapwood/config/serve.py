@@ -50,6 +50,8 @@ class ServeSettings(Section):
     """A larger request is refused with status 413."""
     max_queue: PositiveInt = 1024
     """The most completions that may be running or waiting. A request for more is refused with status 429."""
+    trainable: bool = False
+    """Whether a run with `rollout.server` may replace the weights, or load an adapter from this machine's disk."""
 
 
 class ServeConfig(InferenceConfig):

@@ -45,6 +45,14 @@ def weights_key(module: nn.Module, fsdp: FSDPModel | None = None) -> str:
     return digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))
 
 
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its weights and the buffers that are saved with them, in order. A tied weight has its first name alone."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in names.items()}
+
+
 def architecture(model: PreTrainedModel) -> dict[str, Any]:
     """The model's config as JSON, less the keys that cannot change a score."""
     config = json.loads(json.dumps(model.config.to_dict(), default=str))

@@ -4,9 +4,10 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 
 import numpy as np
+from fastapi import APIRouter
 
 from sapwood.config.serve import ServeConfig, api_key
 from sapwood.data.prepare import load_renderer
@@ -18,6 +19,7 @@ from sapwood.sampling.completions import Request
 from sapwood.serving import completions
 from sapwood.serving.app import bind, create_app, running
 from sapwood.serving.model import ModelService
+from sapwood.serving.trainable import Trainable
 
 
 def serve(config: ServeConfig, note: Callable[[str], None]) -> None:
@@ -44,7 +46,10 @@ def load_service(config: ServeConfig) -> ModelService:
 @contextmanager
 def serving(service: ModelService, bound: socket.socket) -> Iterator[str]:
     """Answers on `bound` within the block, and gives the URL."""
-    routers = [completions.router]
-    app = create_app(lambda _: service, routers, max_bytes=service.config.serve.max_request_bytes, key=api_key())
-    with service.sampler.serving(), service.scoring, running(app, bound) as url, closing(service):
-        yield url
+    settings = service.config.serve
+    training = Trainable(service).routes() if settings.trainable else nullcontext(APIRouter())
+    with service.sampler.serving(), service.scoring, training as router:
+        routers = [completions.router, router]
+        app = create_app(lambda _: service, routers, max_bytes=settings.max_request_bytes, key=api_key())
+        with running(app, bound) as url, closing(service):
+            yield url
