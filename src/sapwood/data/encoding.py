@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from sapwood.config.data import Reading
-from sapwood.data.formats.convert import NOTES, WORDS, convert
+from sapwood.data.formats.convert import WORDS, convert, note_on
 from sapwood.data.formats.fields import Fields
 from sapwood.data.formats.monet import with_answer
 from sapwood.data.formats.recognise import UNANSWERED, ParsedRow, recognise
+from sapwood.data.formats.rollouts import read_rollout
 from sapwood.data.formats.warnings import row_warnings, unread_keys
 from sapwood.data.marks import without_unused_images
 from sapwood.data.privileged import with_teacher
@@ -96,6 +97,8 @@ class Job:
         return without_unused_images(record) if isinstance(record, Record) else record
 
     def _recognise(self, fields: Fields) -> ParsedRow:
+        if self.kind == "scored" and (logged := read_rollout(fields, self.renderer.tokenizer.decode)):
+            return logged
         if not self.for_episodes:
             return recognise(fields, self.reading, prompt_only=self.kind == "prompts")
         if not any(role in fields for role in ("messages", "prompt", "question", "input")):
@@ -136,8 +139,8 @@ class Job:
         if len(summary.columns) < _MOST_COLUMNS:
             summary.columns.update({name: False for name in fields.row if name not in summary.columns})
         summary.columns.update({name: True for name in fields.used if name in fields.row or fields.mapping})
-        if note := NOTES.get((parsed.kind, self.kind)):
-            (summary.warnings if parsed.kind in ("scored", "latent") else summary.notes)[note] = None
+        if note := note_on(parsed, self.kind):
+            (summary.warnings if parsed.kind == "latent" else summary.notes)[note] = None
         for warn_of_rows in row_warnings(fields, parsed, self.reading.style, self.kind):
             summary.warn_of_rows(warn_of_rows, (1, row.file, row.number, row.line))
         for path, sign in unread_keys(fields, parsed, self.kind).items():
@@ -157,7 +160,8 @@ class Job:
         summary.used.update(dict.fromkeys(sorted(rendered.used)))
         if rendered.tree is None:
             return encode_dropped(row, self._with_reserve(rendered.reason or ""))
-        example = Example(rendered.tree, labels=record.labels, teacher=rendered.teacher)
+        sampled = (record.sampled,) if record.sampled else ()
+        example = Example(rendered.tree, labels=record.labels, teacher=rendered.teacher, sampled=sampled)
         if self.kind == "prompts":
             prompt, columns = self.renderer.prompt_of(record), with_answer(row.values or {}, record)
             columns = with_plain_paths(columns) if record.images else columns

@@ -17,6 +17,9 @@ Kind = Literal["supervised", "pairs", "labelled", "prompts", "scored", "latent"]
 - latent: one branch with roles, in which each auxiliary image has become a step of latent reasoning.
 """
 
+Sampled = tuple[tuple[float, ...], ...]
+"""For each branch of a logged rollout, the sampler's log-probabilities of its trained tokens, if they are known."""
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -72,6 +75,7 @@ class Record:
     # For a chat with latent markup that is read as a prompt.
     answer: str | None = None  # what the completion for that prompt has in its last box
     is_cut: bool = False  # whether turns after that completion are left out
+    sampled: Sampled = ()  # if its completions are the branches of one logged rollout
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,12 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)  # every column of the row, as read
     # For the latent kind, in stages 2 and 3: the same row as the stage before lays it out.
     teacher: Tree | None = None
+    sampled: tuple[Sampled, ...] = ()  # for the scored kind, where rows are logged rollouts
+
+    @property
+    def rollouts(self) -> tuple[Sampled, ...]:
+        """Those that its branches make up, in order. Unless they were logged otherwise, each branch is one."""
+        return self.sampled or (((),),) * len(self.tree.branches)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ def encode_dropped(row: RawRow, reason: str) -> Encoded:
 def encode(row: RawRow, example: Example, status: str, reason: str | None) -> Encoded:
     tree, taught = example.tree, example.teacher.branches if example.teacher else ()
     branches, teacher = list(map(_arrays, tree.branches)), list(map(_arrays, taught))
-    extras = (example.labels, example.prompt, example.tools, dict(example.columns))
+    extras: tuple[Any, ...] = (example.labels, example.prompt, example.tools, dict(example.columns))
+    extras += (example.sampled,) if example.sampled else ()  # runs record a hash of what other rows have
     pictures = [list(map(astuple, branch.images)) for branch in (*tree.branches, *taught)]
     try:
         details = tagged_json.dumps([reason, pictures, *extras])
@@ -169,10 +170,10 @@ class Store:
         reason, *rest = tagged_json.loads(found["details"], found["blobs"])
         if not rest:
             return reason, None
-        pictures, labels, prompt, tools, columns = rest
+        pictures, labels, prompt, tools, columns, *sampled = rest
         branches, own = tuple(map(_branch, found["branches"] + found["teacher"], pictures)), len(found["branches"])
         teacher = Tree(branches[own:]) if found["teacher"] else None
-        return reason, Example(Tree(branches[:own]), origin, labels, prompt, tools, columns, teacher)
+        return reason, Example(Tree(branches[:own]), origin, labels, prompt, tools, columns, teacher, *sampled)
 
 
 def _branch(arrays: dict[str, Any], images: list[tuple[Any, ...]]) -> Branch:

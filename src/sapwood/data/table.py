@@ -84,7 +84,9 @@ class Table:
         if len(examples) == 1:
             return examples[0]
         tree = Tree(tuple(branch for example in examples for branch in example.tree.branches))
-        return replace(examples[0], tree=tree, labels=tuple(label for e in examples for label in e.labels))
+        labels = tuple(label for each in examples for label in each.labels)
+        sampled = tuple(rollout for each in examples for rollout in each.rollouts)
+        return replace(examples[0], tree=tree, labels=labels, sampled=sampled)
 
 
 @dataclass(frozen=True, eq=False)

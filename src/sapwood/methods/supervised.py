@@ -23,17 +23,26 @@ class Supervised(Method):
         self.policy = TrainingClient.of(context.setup)
 
     def plan_step(self, examples: Sequence[Example], step: int) -> StepPlan:
-        trees = [example.tree for example in examples]
-        weights = token_weights([branch for tree in trees for branch in tree.branches])
-        total, weights = weights.sum().item(), weights.to(self.policy.scorer.device)
+        return StepPlan({self.policy: likelihood_pass(examples, self.policy.scorer.device, own=self.own)})
 
-        def terms(output: ForwardOutput) -> dict[str, LossTerm]:
-            loss = self.own(output.mask, output.logp) if self.own else -output.logp
-            counts = output.select(weights)
-            return {"loss": LossTerm(loss * counts, total, weight=1.0, counts=counts)}
 
-        options = ForwardOptions(grad_output=None if self.own else -weights / total)
-        return StepPlan({self.policy: ForwardPass(trees, terms, options)})
+def likelihood_pass(
+    examples: Sequence[Example],
+    device: torch.device,
+    name: str = "loss",
+    weight: float = 1.0,
+    own: TokenLoss | None = None,
+) -> ForwardPass:
+    trees = [example.tree for example in examples]
+    weights = token_weights([branch for tree in trees for branch in tree.branches])
+    total, weights = weights.sum().item(), weights.to(device)
+
+    def terms(output: ForwardOutput) -> dict[str, LossTerm]:
+        loss = own(output.mask, output.logp) if own else -output.logp
+        counts = output.select(weights)
+        return {name: LossTerm(loss * counts, total, weight, counts)}
+
+    return ForwardPass(trees, terms, ForwardOptions(grad_output=None if own else -weight * weights / total))
 
 
 def token_weights(branches: Sequence[Branch]) -> Tensor:
