@@ -88,6 +88,8 @@ class ChatFormat:
         self, messages: Messages, tools: Tools, options: Mapping[str, Any] | None, known: Mapping[str, Ids]
     ) -> ChatPrompt:
         """`messages` and `tools` are in any spelling that a data file may have. `known` is as in `Renderer.prompt`."""
+        if tools:
+            self.check_tools()
         try:
             record = self._record(messages, tools, options or {})
             with self._lock:

@@ -42,7 +42,9 @@ def opmd(rollouts: RolloutBatch, values: Tensor, settings: OPMDSettings) -> Tens
 
 
 def centred(rollouts: RolloutBatch, values: Tensor, settings: Any) -> Tensor:
-    return functional.grpo_advantages(rollouts.scores, rollouts.groups, std="none")[:, None] * rollouts.mask
+    """Of the scores as the rewards gave them, before any KL is taken off, as in Trinity-RFT."""
+    scores = rollouts.scores.new_tensor([completion.score for completion in rollouts.completions])
+    return functional.grpo_advantages(scores, rollouts.groups, std="none")[:, None] * rollouts.mask
 
 
 def remax(rollouts: RolloutBatch, values: Tensor, settings: Any) -> Tensor:
@@ -104,6 +106,7 @@ class Algorithm:
     has_critic: bool = False
     trains_slots: bool = False  # a completion's latents are actions too
     needs_advantage: bool = True  # without one, a completion's loss has no gradient, and need not run
+    needs_whole: bool = False  # its loss at a token reads the others, so an episode cannot be split among packs
 
 
 ALGORITHMS = {
@@ -111,7 +114,7 @@ ALGORITHMS = {
     "vlpo": Algorithm(grpo, dual_clipped_loss, compares_groups=True, trains_slots=True),
     "rloo": Algorithm(rloo, compares_groups=True),
     "opmd": Algorithm(opmd, opmd_loss, compares_groups=True),
-    "pairwise_opmd": Algorithm(centred, pairwise_opmd_loss, compares_groups=True),
+    "pairwise_opmd": Algorithm(centred, pairwise_opmd_loss, compares_groups=True, needs_whole=True),
     "remax": Algorithm(remax, per_token=True, greedy_baseline=True),
     "reinforce_pp": Algorithm(reinforce_pp, per_token=True),
     "ppo": Algorithm(ppo, per_token=True, has_critic=True),
@@ -121,6 +124,8 @@ ALGORITHMS = {
 def algorithm_of(settings: PolicyGradientSettings) -> Algorithm:
     """The method's own, with any advantage or loss of the user's in its place."""
     algorithm = ALGORITHMS[settings.name]
+    if getattr(settings, "ratio", None) == "sequence":
+        algorithm = replace(algorithm, needs_whole=True)
     if spec := getattr(settings, "advantage", None):
         own = Advantages(spec, settings)
         algorithm = replace(algorithm, advantages=lambda batch, *_: own(batch.scores, batch.groups, batch.mask))
@@ -130,7 +135,7 @@ def algorithm_of(settings: PolicyGradientSettings) -> Algorithm:
         def loss(logp: Tensor, old_logp: Tensor, advantages: Tensor, mask: Tensor, _: Any) -> tuple[Tensor, None]:
             return own_loss(mask, logp, old_logp=old_logp, advantages=advantages), None
 
-        algorithm = replace(algorithm, loss=loss, needs_advantage=False)
+        algorithm = replace(algorithm, loss=loss, needs_advantage=False, needs_whole=True)
     return algorithm
 
 

@@ -8,7 +8,7 @@ from sapwood.client.passes import ForwardPass, LossTerm
 from sapwood.config.methods import PPOSettings
 from sapwood.engine.scorer import ForwardOutput
 from sapwood.methods.base import Context
-from sapwood.methods.rl.rollouts import RolloutBatch
+from sapwood.methods.rl.rollouts import Layout, RolloutBatch
 
 
 class Critic:
@@ -22,13 +22,15 @@ class Critic:
 
     def values(self, rollouts: RolloutBatch) -> Tensor:
         scorer = self.client.scorer
-        return scorer.table(rollouts.trees(scorer), "value").double()
+        return Layout.of(rollouts.completions, scorer).table(scorer, "value").double()
 
     def training_pass(self, rollouts: RolloutBatch, values: Tensor) -> ForwardPass:
-        settings, scorer, tokens = self._settings, self.client.scorer, int(rollouts.mask.sum())
+        settings, tokens = self._settings, int(rollouts.mask.sum())
+        layout = Layout.of(rollouts.completions, self.client.scorer)
         _, returns = functional.gae(rollouts.rewards, values, rollouts.mask, gamma=settings.gamma, lam=settings.lam)
 
         def terms(output: ForwardOutput) -> dict[str, LossTerm]:
+            output = layout.by_episode(output)
             new, old, target = output.tokens["value"], output.select(values).float(), output.select(returns).float()
             loss = functional.value_loss(new, old, target, clip=settings.value_clip)
             return {
@@ -36,4 +38,4 @@ class Critic:
                 "value_clip_fraction": LossTerm(loss > 0.5 * (new - target).square(), tokens),
             }
 
-        return ForwardPass(rollouts.trees(scorer), terms)
+        return ForwardPass(layout.trees, terms)

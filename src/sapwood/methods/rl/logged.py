@@ -10,7 +10,7 @@ from sapwood.client.passes import LossTerm
 from sapwood.data.records import Example
 from sapwood.engine.scorer import Scorer
 from sapwood.errors import SapwoodError
-from sapwood.methods.rl.rollouts import Rollout, RolloutBatch
+from sapwood.methods.rl.rollouts import Layout, Rollout, RolloutBatch
 from sapwood.methods.rl.worker import Collected, mean_of
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def check(examples: Sequence[Example]) -> None:
 
 def collect(examples: Sequence[Example]) -> Collected:
     completions = [
-        Rollout(branch, row, score)
+        Rollout(branch, row, score, teacher_prompt=example.teacher)
         for row, example in enumerate(examples)
         for branch, score in zip(example.tree.branches, example.labels, strict=True)
     ]
@@ -44,7 +44,7 @@ def collect(examples: Sequence[Example]) -> Collected:
 def evaluate(examples: Sequence[Example], policy: Scorer) -> dict[str, LossTerm]:
     """The policy cannot change logged scores, so these measure how far its likelihoods have come to follow them."""
     rollouts = RolloutBatch.of(collect(examples).rollouts, policy.device)
-    sums, lengths = policy.table(rollouts.trees(policy)).sum(1), rollouts.mask.sum(1)
+    sums, lengths = Layout.of(rollouts.completions, policy).table(policy).sum(1), rollouts.mask.sum(1)
     together = rollouts.groups[:, None] == rollouts.groups
     centred = functional.grpo_advantages(rollouts.scores, rollouts.groups, std="none") * (together.sum(1) > 1)
     ranked, means = together & (rollouts.scores[:, None] > rollouts.scores), sums / lengths

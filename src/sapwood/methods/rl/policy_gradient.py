@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -16,18 +15,14 @@ from sapwood.client.passes import ForwardPass, LossTerm
 from sapwood.config.methods import PolicyGradientSettings, PPOSettings
 from sapwood.data.records import Example
 from sapwood.engine.scorer import ForwardOptions, ForwardOutput
-from sapwood.engine.setup import make_scorer
 from sapwood.methods.base import Context, Method, StepPlan
 from sapwood.methods.rl import logged
 from sapwood.methods.rl.algorithms import algorithm_of
 from sapwood.methods.rl.critic import Critic
 from sapwood.methods.rl.kl import KLPenalty
-from sapwood.methods.rl.rollouts import OldPolicy, Rollout, RolloutBatch
+from sapwood.methods.rl.rollouts import Layout, OldPolicy, Rollout, RolloutBatch
 from sapwood.methods.rl.watch import Watch, warn_of_settings
-from sapwood.methods.rl.worker import RolloutWorker
-from sapwood.models.load import load_classifier
-from sapwood.rewards.combined import Rewards
-from sapwood.rewards.model import RewardModelFunction
+from sapwood.methods.rl.worker import RolloutWorker, load_rewards
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +34,22 @@ class PolicyGradient(Method):
         self.settings = settings = config.method
         self.algorithm = algorithm = algorithm_of(settings)
         online = config.kind == "prompts"
-        self.longest_completion = config.rollout.max_new_tokens if online else context.data.max_length
+        turns = config.rollout.max_turns if config.rollout.has_episodes else 1
+        self.longest_completion = turns * config.rollout.max_new_tokens if online else context.data.max_length
         warn_of_settings(config)
         self.worker: RolloutWorker | None = None
         if online:
-            rewards = self._load_rewards(context)  # before the weights, so that a mistake is quick
+            rewards = load_rewards(context, algorithm.per_token)  # before the weights, so that a mistake is quick
             self.policy = TrainingClient.of(context.setup)
-            self.worker = RolloutWorker(context, settings, algorithm, rewards, self.policy)
+            self.worker = RolloutWorker(
+                context,
+                self.policy,
+                rewards,
+                greedy_baseline=algorithm.greedy_baseline,
+                trains_slots=algorithm.trains_slots,
+                mask_truncated=settings.mask_truncated,
+                resample=getattr(settings, "resample", 0),
+            )
         else:
             logged.check(context.data.train)
             self.policy = TrainingClient.of(context.setup)
@@ -56,15 +60,6 @@ class PolicyGradient(Method):
         self.kl_penalty = KLPenalty(context, settings, algorithm, self.policy) if settings.keeps_reference else None
         self.reference_key = self.kl_penalty.key if self.kl_penalty else None
         self.watch = Watch(context.steps, online=online, dropout=self.policy.has_dropout)
-
-    def _load_rewards(self, context: Context) -> Rewards:
-        def load_model(name: str) -> Any:
-            placement = context.setup.placement
-            return RewardModelFunction(name, lambda name: make_scorer(load_classifier(name, placement), context.config))
-
-        rewards = Rewards.load(context.config.reward, load_model=load_model, per_token=self.algorithm.per_token)
-        rewards.check_examples(chain(context.data.train, context.data.eval), context.data.renderer)
-        return rewards
 
     @property
     def clients(self) -> dict[str, TrainingClient]:
@@ -104,7 +99,8 @@ class PolicyGradient(Method):
         if kl_penalty and kl_penalty.coefficient:
             metrics["kl_coefficient"] = LossTerm(kl_penalty.coefficient, 1)
         if kl_penalty and not kl_penalty.in_loss and kl_penalty.is_due(step):
-            kl = kl_penalty.measure(rollouts.trees(scorer), self.options)
+            layout = Layout.of(completions, scorer)
+            kl = layout.joined(kl_penalty.measure(layout.trees, self.options))
             metrics["kl"] = LossTerm(kl, int(rollouts.mask.sum()))
             if kl_penalty.coefficient:
                 rollouts = rollouts.penalised(kl_penalty.coefficient * kl)
@@ -121,14 +117,18 @@ class PolicyGradient(Method):
     def _policy_pass(self, rollouts: RolloutBatch, advantages: Tensor, rows: list[int]) -> ForwardPass:
         settings, scorer = self.settings, self.policy.scorer
         kl_penalty = self.kl_penalty if self.kl_penalty and self.kl_penalty.in_loss else None
-        trees, options = rollouts.trees(scorer, rows), replace(self.options, entropy=settings.entropy_bonus > 0)
-        options, reference = kl_penalty.prepare(trees, options) if kl_penalty else (options, None)
+        completions = [rollouts.completions[row] for row in rows]
+        layout = Layout.of(completions, scorer, whole=self.algorithm.needs_whole)
+        options = replace(self.options, entropy=settings.entropy_bonus > 0)
+        options, reference = kl_penalty.prepare(layout.trees, options) if kl_penalty else (options, None)
+        reference = None if reference is None else layout.joined(reference)
         tokens, running = int(rollouts.mask.sum()), int(rollouts.mask[rows].sum())
         shares, divisor = self._averaging(rollouts.mask)
         advantages, shares = advantages[rows], shares[rows]
-        old_policy = OldPolicy([rollouts.completions[row] for row in rows], like=advantages)
+        old_policy = OldPolicy(completions, like=advantages)
 
         def terms(output: ForwardOutput) -> dict[str, LossTerm]:
+            output = layout.by_episode(output)
             old, share = old_policy.logp(output), output.select(shares)
             loss, clipped = self.algorithm.loss(output.logp, old, output.select(advantages), output.mask, settings)
             terms = {
@@ -146,7 +146,7 @@ class PolicyGradient(Method):
                 terms["entropy_loss"] = LossTerm(-output.tokens["entropy"] * share, divisor, settings.entropy_bonus)
             return terms
 
-        return ForwardPass(trees, terms, options)
+        return ForwardPass(layout.trees, terms, options)
 
     def _averaging(self, mask: Tensor) -> tuple[Tensor, int]:
         """Each token's share in the sum of losses, and what that sum is divided by."""
@@ -159,6 +159,10 @@ class PolicyGradient(Method):
         self.watch.observe(metrics)
         if self.kl_penalty and math.isfinite(metrics.get("kl", math.nan)):
             self.kl_penalty.adapt(metrics["kl"], int(metrics["replies"]))
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
 
     def state(self) -> dict[str, Any]:
         return {"kl_coefficient": self.kl_penalty.coefficient if self.kl_penalty else 0.0}

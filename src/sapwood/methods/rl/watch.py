@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from sapwood.config.methods import GRPOSettings, PolicyGradientSettings, VLPOSettings
+from sapwood.config.methods import GRPOSettings, PairwiseOPMDSettings, PolicyGradientSettings, VLPOSettings
 from sapwood.config.root import Config
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,8 @@ SAMPLING_RULES = (
     Rule(
         "unscored", 3, lambda x: x > 0.5, "the rewards gave None for {:.0%} of recent completions, which teach nothing"
     ),
+    Rule("out_of_turns", 3, lambda x: x > 0.5, "{:.0%} of recent episodes ran out of turns. Raise rollout.max_turns"),
+    Rule("tool_errors", 5, lambda x: x > 0.5, "{:.0%} of recent tool calls went wrong. Read them in samples.jsonl"),
     Rule("entropy", 5, lambda x: x < 0.02, "the entropy has fallen to {:.3f}, so the completions barely vary"),
 )
 GAP_RULE = Rule("sampler_gap", 3, lambda x: x > 0.1, "sampler and trainer differ by {:.2f} nats a token. Try fp32")
@@ -82,6 +84,10 @@ def warn_of_settings(config: Config) -> None:
         logger.warning(
             "GRPO standardises each group, so where rewards tie, a KL in the reward gets full-size advantages "
             "whatever its coefficient. Set method.kl_in=loss or method.std=none."
+        )
+    if isinstance(method, PairwiseOPMDSettings) and method.kl_coefficient and method.kl_in == "reward":
+        logger.warning(
+            "pairwise_opmd centres the raw scores, so a KL in the reward is only logged. Set method.kl_in=loss."
         )
     if any("\\n" in text for text in config.rollout.stop):
         logger.warning("rollout.stop holds a backslash and an n. For a line break, write rollout.stop='\"\\n\"'.")

@@ -1,31 +1,45 @@
-"""Samples completions for a step's prompts, and has the rewards score them."""
+"""Collects a step's rollouts: samples completions or plays episodes, and has the rewards score them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 
 from sapwood.client.client import TrainingClient
 from sapwood.client.passes import LossTerm
-from sapwood.config.methods import PolicyGradientSettings
 from sapwood.data.records import Example
+from sapwood.engine.setup import make_scorer
+from sapwood.episodes.episode import Episode
+from sapwood.episodes.player import Player, Task, check_failures
+from sapwood.errors import SapwoodError
 from sapwood.methods.base import Context
-from sapwood.methods.rl.algorithms import Algorithm
 from sapwood.methods.rl.rollouts import Rollout
-from sapwood.rewards.batch import reward_batch
+from sapwood.models.load import load_classifier
+from sapwood.rewards.batch import RewardResult, reward_batch
 from sapwood.rewards.combined import Rewards
+from sapwood.rewards.model import RewardModelFunction
 from sapwood.runtime.hashing import derive
-from sapwood.sampling.completions import Completion, Request
+from sapwood.sampling.completions import Request
+from sapwood.sampling.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A group that is to be sampled."""
+
+    example: Example
+    seeds: Sequence[int | None]  # one for each episode; None is greedy
+    row_seed: int  # as in `Task`
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A completion, and what the rewards made of it."""
+    """An episode, of one turn if it is a plain completion, and what the rewards made of it."""
 
-    completion: Completion
+    episode: Episode
     score: float | None
     per_token: list[float] | None
     parts: Mapping[str, float | None]
@@ -43,131 +57,202 @@ class Collected:
     samples: Sequence[Mapping[str, Any]] = ()
 
 
+def load_rewards(context: Context, per_token: bool) -> Rewards | None:
+    config, data = context.config, context.data
+    if not config.reward:
+        return None
+
+    def load_model(name: str) -> Any:
+        placement = context.setup.placement
+        return RewardModelFunction(name, lambda name: make_scorer(load_classifier(name, placement), config))
+
+    rewards = Rewards.load(config.reward, load_model=load_model, per_token=per_token)
+    offered = ["environments"] if config.rollout.environment else []
+    rewards.check_examples(chain(data.train, data.eval), data.renderer, offered)
+    return rewards
+
+
 class RolloutWorker:
     def __init__(
         self,
         context: Context,
-        settings: PolicyGradientSettings,
-        algorithm: Algorithm,
-        rewards: Rewards,
         policy: TrainingClient,
+        rewards: Rewards | None,
+        *,
+        greedy_baseline: bool = False,
+        trains_slots: bool = False,
+        mask_truncated: bool = False,
+        resample: int = 0,
+        keeps_unscored: bool = False,
     ) -> None:
-        self._context, self._settings, self._algorithm = context, settings, algorithm
-        self._rewards, self._policy = rewards, policy
+        """With `keeps_unscored`, for a method that needs no reward, an episode that has none counts as scoring 0."""
+        self._context, self._policy, self._rewards = context, policy, rewards
+        self._greedy, self._trains_slots, self._mask_truncated = greedy_baseline, trains_slots, mask_truncated
+        self._attempts, self._keeps_unscored = resample, keeps_unscored
+        config, data = context.config, context.data
+        self._player = Player(config, data.renderer, data.max_length) if config.rollout.has_episodes else None
+        self._has_scores = bool(rewards or (self._player and self._player.reward_name))
+        if not (self._has_scores or keeps_unscored):
+            self.close()
+            raise SapwoodError(
+                "Nothing would score an episode: rollout.environment has no get_reward() and no step(text). "
+                "Add one, or set a reward, such as reward=rewards.py:name."
+            )
 
     def collect(self, examples: Sequence[Example], step: int) -> Collected:
-        rows = range(len(examples))
-        greedy = self._algorithm.greedy_baseline
-        groups = self._run(examples, [self._seeds(step, row, 0) + [None] * greedy for row in rows], step - 1)
-        baselines = [group.pop().score if greedy else 0.0 for group in groups]
+        groups = self._run([self._draw(example, step, row) for row, example in enumerate(examples)], step - 1)
+        baselines = [group.pop().score if self._greedy else 0.0 for group in groups]
         # Resampling favours the prompts that the model sometimes fails, so the figures are of the first draw.
-        metrics = _describe([outcome for group in groups for outcome in group])
+        metrics = self._describe([outcome for group in groups for outcome in group])
         if None in baselines:  # a group with no baseline is as good as unscored
             pairs = zip(groups, baselines, strict=True)
             metrics["unscored"] = mean_of([None in (o.score, baseline) for group, baseline in pairs for o in group])
-        if attempts := getattr(self._settings, "resample", 0):
-            metrics["resampled"] = LossTerm(self._resample(examples, groups, step, attempts), len(groups))
-        rollouts = [
-            self._rollout(o, row, o.score, baseline)
-            for row, (group, baseline) in enumerate(zip(groups, baselines, strict=True))
-            for o in self._usable(group)
-            if o.score is not None and baseline is not None
-        ]
+        if self._attempts:
+            metrics["resampled"] = LossTerm(self._resample(examples, groups, step), len(groups))
         shown = self._context.config.rollout.log_groups
-        return Collected(rollouts, metrics, _samples(examples[:shown], groups[:shown], step, is_eval=False))
+        samples = self._samples(examples[:shown], groups[:shown], step, is_eval=False)
+        return Collected(self._rollouts(examples, groups, baselines), metrics, samples)
 
     def evaluate(self, examples: Sequence[Example], step: int) -> Collected:
-        """The greedy completion for each eval prompt."""
-        groups = self._run(examples, [[None]] * len(examples), step)
-        return Collected([], _describe([group[0] for group in groups]), _samples(examples, groups, step, is_eval=True))
+        """The greedy episode for each eval prompt, whose environment is given the same seed every time."""
+        seed = self._context.config.train.seed
+        groups = self._run([Draw(each, [None], derive(seed, "held out", each.origin)) for each in examples], step)
+        metrics = self._describe([group[0] for group in groups])
+        samples = self._samples(examples, groups, step, is_eval=True)
+        return Collected(self._rollouts(examples, groups, [0.0] * len(groups)), metrics, samples)
 
-    def _rollout(self, outcome: Outcome, row: int, score: float, baseline: float) -> Rollout:
-        completion, per_token = outcome.completion, outcome.per_token
-        branch = completion.branch(train_slots=self._algorithm.trains_slots)
-        columns = np.flatnonzero(branch.trained[len(completion.prompt) :])
-        if per_token is not None:  # the reward of a token that is not trained goes to the last one that is
-            per_token = np.add.reduceat(per_token, np.r_[0, columns[1:]]).tolist()
-        return Rollout(
-            branch, row, score, per_token, baseline, [completion.logprobs[i] for i in columns], outcome.parts
-        )
+    def close(self) -> None:
+        if self._player:
+            self._player.close()
 
-    def _seeds(self, step: int, row: int, attempt: int) -> list[int | None]:
-        config = self._context.config
-        return [derive(config.train.seed, "reply", step, row, i, attempt) for i in range(config.rollout.group_size)]
+    def _draw(self, example: Example, step: int, row: int, attempt: int = 0) -> Draw:
+        seed, size = self._context.config.train.seed, self._context.config.rollout.group_size
+        seeds = [derive(seed, "reply", step, row, i, attempt) for i in range(size)]
+        return Draw(example, [*seeds, *[None] * self._greedy], derive(seed, "row", step, row, attempt))
 
-    def _usable(self, group: Group) -> Group:
-        masked = self._settings.mask_truncated
-        return [o for o in group if o.score is not None and not (masked and o.completion.truncated)]
-
-    def _resample(self, examples: Sequence[Example], groups: list[Group], step: int, attempts: int) -> int:
+    def _resample(self, examples: Sequence[Example], groups: list[Group], step: int) -> int:
         """Replaces the groups that have no signal. Returns how many more groups were sampled."""
         count = 0
-        for attempt in range(1, attempts + 1):
+        for attempt in range(1, self._attempts + 1):
             flat = [row for row, group in enumerate(groups) if len({o.score for o in self._usable(group)}) < 2]
             if not flat:
                 break
-            seeds = [self._seeds(step, row, attempt) for row in flat]
-            for row, group in zip(flat, self._run([examples[row] for row in flat], seeds, step - 1), strict=True):
+            draws = [self._draw(examples[row], step, row, attempt) for row in flat]
+            for row, group in zip(flat, self._run(draws, step - 1), strict=True):
                 groups[row] = group
             count += len(flat)
         return count
 
-    def _run(self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]], steps_done: int) -> list[Group]:
-        prompts = [example.tree.branches[0] for example in examples]
-        requests = [Request(prompt.ids, own, prompt.images) for prompt, own in zip(prompts, seeds, strict=True)]
-        groups = self._policy.complete(requests, self._context.config.rollout)
-        return self._policy.map(list(zip(examples, groups, strict=True)), partial(self._score, steps_done))
+    def _run(self, draws: Sequence[Draw], steps_done: int) -> list[Group]:
+        """Both halves are dealt out alike, so an episode is scored by the process that has its environment."""
+        played = self._policy.sampling(draws, self.play, self._context.config.rollout, once=self._player is not None)
+        check_failures([episode for group in played for episode in group])
+        jobs = [(draw.example, group) for draw, group in zip(draws, played, strict=True)]
+        return self._policy.map(jobs, partial(self._score, steps_done))
 
-    def _score(self, steps_done: int, jobs: Sequence[tuple[Example, list[Completion]]]) -> list[Group]:
+    def play(self, sampler: Sampler, draws: Sequence[Draw]) -> list[list[Episode]]:
+        """It needs only the sampler, and any thread may call it."""
+        if self._player is None:
+            prompts = [(draw.example.tree.branches[0], draw.seeds) for draw in draws]
+            groups = sampler.sample([Request(prompt.ids, seeds, prompt.images) for prompt, seeds in prompts])
+            return [list(map(Episode.of, group)) for group in groups]
+        tasks = [Task(draw.example, seed, draw.row_seed) for draw in draws for seed in draw.seeds]
+        episodes = iter(self._player.play(tasks, sampler))
+        return [[next(episodes) for _ in draw.seeds] for draw in draws]
+
+    def _score(self, steps_done: int, jobs: Sequence[tuple[Example, list[Episode]]]) -> list[Group]:
         owners = [example for example, group in jobs for _ in group]
-        completions, context = [completion for _, group in jobs for completion in group], self._context
-        epoch = steps_done * context.config.train.batch_size / len(context.data.train)
-        batch = reward_batch(owners, completions, context.data.renderer, steps_done, context.steps, epoch)
-        result = self._rewards.score(batch)
+        episodes, context = [episode for _, group in jobs for episode in group], self._context
+        progress = steps_done, context.steps, steps_done * context.config.train.batch_size / len(context.data.train)
+        if self._player:
+            result = self._player.score(self._rewards, owners, episodes, *progress)
+        elif self._rewards:
+            completions = [episode.completions[0] for episode in episodes]
+            result = self._rewards.score(reward_batch(owners, completions, context.data.renderer, *progress))
+        else:
+            result = RewardResult([None] * len(episodes), [None] * len(episodes), {}, {}, {})
         outcomes = (
             Outcome(
-                completion,
+                episode,
                 result.totals[i],
                 result.per_token[i],
                 {name: scores[i] for name, scores in result.parts.items()},
                 {name: values[i] for name, values in result.extras.items()},
                 result.metrics,
             )
-            for i, completion in enumerate(completions)
+            for i, episode in enumerate(episodes)
         )
         return [[next(outcomes) for _ in group] for _, group in jobs]
+
+    def _usable(self, group: Group) -> Group:
+        left_out = ("failed", "length") if self._mask_truncated else ("failed",)
+        return [o for o in group if o.episode.finish not in left_out and (o.score is not None or self._keeps_unscored)]
+
+    def _rollouts(
+        self, examples: Sequence[Example], groups: Sequence[Group], baselines: Sequence[float | None]
+    ) -> list[Rollout]:
+        return [
+            replace(self._rollout(outcome, row, baseline), teacher_prompt=examples[row].teacher)
+            for row, (group, baseline) in enumerate(zip(groups, baselines, strict=True))
+            if baseline is not None
+            for outcome in self._usable(group)
+        ]
+
+    def _rollout(self, outcome: Outcome, row: int, baseline: float) -> Rollout:
+        episode, per_token = outcome.episode, outcome.per_token
+        turns = [completion.branch(train_slots=self._trains_slots) for completion in episode.completions]
+        pairs = zip(turns, episode.completions, strict=True)
+        columns = np.flatnonzero(np.concatenate([turn.trained[len(each.prompt) :] for turn, each in pairs]))
+        if per_token is not None:  # the reward of a token that is not trained goes to the last one that is
+            per_token = np.add.reduceat(per_token, np.r_[0, columns[1:]]).tolist()
+        logprobs = np.concatenate([completion.logprobs for completion in episode.completions])[columns].tolist()
+        branch, *forks = episode.branches if self._player else turns
+        places = episode.places if forks else ()
+        return Rollout(
+            branch, row, outcome.score or 0.0, per_token, baseline, logprobs, outcome.parts, tuple(forks), places
+        )
+
+    def _describe(self, everything: list[Outcome]) -> dict[str, LossTerm]:
+        outcomes = [o for o in everything if not o.episode.failure]
+        episodes, logged = [o.episode for o in outcomes], dict.fromkeys(name for o in outcomes for name in o.logged)
+        completions = [completion for episode in episodes for completion in episode.completions]
+        metrics = {
+            "reward": mean_of([o.score for o in outcomes]),
+            **{f"reward/{name}": mean_of([o.parts[name] for o in outcomes]) for name in everything[0].parts},
+            **{f"logged/{name}": mean_of([o.logged.get(name) for o in outcomes]) for name in logged},
+            "reply_length": mean_of([len(episode.ids) for episode in episodes]),
+            "entropy": mean_of([each for c in completions for each in compress(c.entropy, c.chosen)]),
+            "truncated": mean_of([episode.finish == "length" for episode in episodes]),
+            "unscored": mean_of([o.score is None for o in outcomes]),
+        }
+        if not self._has_scores:
+            del metrics["reward"], metrics["unscored"]
+        if self._player:
+            metrics |= {
+                "turns": mean_of([episode.turns for episode in episodes]),
+                "out_of_turns": mean_of([episode.finish == "turns" for episode in episodes]),
+                "failed": LossTerm(len(everything) - len(outcomes), len(everything)),
+            }
+        if any(episode.tools for episode in episodes):
+            calls = [episode.tool_calls for episode in episodes]
+            metrics["tool_calls"] = mean_of(calls)
+            metrics["tool_errors"] = LossTerm(sum(episode.tool_errors for episode in episodes), sum(calls))
+        return metrics
+
+    def _samples(
+        self, examples: Sequence[Example], groups: Sequence[Group], step: int, *, is_eval: bool
+    ) -> list[dict[str, Any]]:
+        return [
+            {"step": step, "held_out": is_eval, "origin": example.origin, "prompt": o.episode.prompt or example.prompt}
+            | (o.episode.line() if self._player else {"reply": o.episode.completions[0].text})
+            | {"finish": o.episode.finish, "reward": o.score, "rewards": o.parts}
+            | ({"extras": o.extras} if o.extras else {})
+            for example, group in zip(examples, groups, strict=True)
+            for o in group
+        ]
 
 
 def mean_of(values: Sequence[float | None]) -> LossTerm:
     """A mean that leaves None out."""
     known = [value for value in values if value is not None]
     return LossTerm(sum(known), len(known))
-
-
-def _describe(outcomes: list[Outcome]) -> dict[str, LossTerm]:
-    first, logged = outcomes[0], dict.fromkeys(name for o in outcomes for name in o.logged)
-    return {
-        "reward": mean_of([o.score for o in outcomes]),
-        **{f"reward/{name}": mean_of([o.parts[name] for o in outcomes]) for name in first.parts},
-        **{f"logged/{name}": mean_of([o.logged.get(name) for o in outcomes]) for name in logged},
-        "reply_length": mean_of([len(o.completion.ids) for o in outcomes]),
-        "entropy": mean_of([each for o in outcomes for each in compress(o.completion.entropy, o.completion.chosen)]),
-        "truncated": mean_of([o.completion.truncated for o in outcomes]),
-        "unscored": mean_of([o.score is None for o in outcomes]),
-    }
-
-
-def _samples(examples: Sequence[Example], groups: Sequence[Group], step: int, *, is_eval: bool) -> list[dict[str, Any]]:
-    return [
-        {
-            "step": step,
-            "held_out": is_eval,
-            "origin": example.origin,
-            "prompt": example.prompt,
-            "reply": o.completion.text,
-        }
-        | {"finish": "length" if o.completion.truncated else "stop", "reward": o.score, "rewards": o.parts}
-        | ({"extras": o.extras} if o.extras else {})
-        for example, group in zip(examples, groups, strict=True)
-        for o in group
-    ]

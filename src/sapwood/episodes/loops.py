@@ -1,0 +1,103 @@
+"""How one episode goes: Sapwood's own loop over tools and an environment, or a user's agent."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from sapwood.config.rewards import callable_name
+from sapwood.episodes.chat import EpisodeChat
+from sapwood.episodes.environment import Environment
+from sapwood.episodes.episode import Episode
+from sapwood.episodes.tools import Content, Tool, as_content, as_error, call_tool
+from sapwood.episodes.user_code import Raised, SetupFailure, Worker, as_reward
+from sapwood.sampling.chat import Call, LimitReached
+
+
+@dataclass
+class ToolLoop:
+    """The model calls tools until it answers. Its answer ends the episode, or goes to the environment's `step`."""
+
+    chat: EpisodeChat
+    episode: Episode
+    tools: Mapping[str, Tool]
+    environment: Environment | None
+    worker: Worker
+    observed: list[dict[str, Any]] = field(default_factory=list)  # the messages since the model's last
+
+    async def run(self, messages: list[Any], schemas: list[Any] | None, options: Mapping[str, Any] | None) -> None:
+        with suppress(LimitReached):
+            goes_on = True
+            while goes_on:
+                call = await self.chat.complete(messages, schemas, options=options)
+                self.observed = []
+                goes_on = await self._answer(call)
+                messages = [*messages, call.message, *self.observed]
+        if self.environment:
+            self._add(await self.environment.get_reward())
+
+    async def _answer(self, call: Call) -> bool:
+        """Whether the model is to have another turn."""
+        settings, response = self.chat.settings, call.response
+        if self.tools and (response.calls or (response.malformed and not call.completion.truncated)):
+            for each in call.message.get("tool_calls", ()):  # in order, since one may depend on another's effect
+                result, is_error = await call_tool(self.tools, each["function"], self.worker, settings.tool_timeout)
+                self.episode.tool_errors += is_error
+                self._observe("tool", result, name=each["function"]["name"], tool_call_id=each["id"])
+            if response.malformed:  # templates refuse a tool's message that answers no call
+                self._observe("tool" if response.calls else "user", as_error(response.malformed[0].reason))
+            return True
+        if not (self.environment and self.environment.has_step):
+            return False
+        observation, reward, done = await self.environment.step(response.content)
+        if reward is not None:
+            self.episode.turn_rewards[len(self.chat.jobs) - 1] = reward
+        self._add(reward)
+        if observation or not done:
+            self._observe("user", "" if observation is None else observation)
+        return not done
+
+    def _observe(self, role: str, result: Any, **keys: str) -> None:
+        self.observed.append({"role": role, **keys, "content": as_content(result, self.chat.settings.max_tool_output)})
+
+    def _add(self, reward: float | None) -> None:
+        if reward is not None:
+            self.episode.reward = (self.episode.reward or 0.0) + reward
+
+
+def with_opening(messages: list[Any], opening: Any) -> list[Any]:
+    """A prompt with what `reset` returned at the end of its last message, as in TRL."""
+    if opening is None:
+        return messages
+    before, added = messages[-1]["content"], as_content(opening, None)
+    content = before + added if isinstance(before, str) and isinstance(added, str) else _parts(before) + _parts(added)
+    return [*messages[:-1], {**messages[-1], "content": content}]
+
+
+def _parts(content: Content) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+async def run_agent(
+    agent: Callable[..., Any], row: Mapping[str, Any], base_url: str, chat: EpisodeChat
+) -> float | None:
+    """The agent's reward. Its time runs only while it is not waiting for the model."""
+    name, seconds = f"The agent {callable_name(agent)}", chat.settings.tool_timeout
+    running = asyncio.ensure_future(Worker().call(name, partial(agent, row, base_url), None))
+    try:
+        calls, since = 0, time.monotonic()
+        while not (await asyncio.wait([running], timeout=min(1.0, seconds / 4)))[0]:
+            if len(chat.jobs) > calls or not all(job.is_done for job in chat.jobs):
+                calls, since = len(chat.jobs), time.monotonic()
+            elif time.monotonic() - since > seconds:
+                raise SetupFailure(f"{name} made no call for rollout.tool_timeout={seconds:g} seconds")
+        return as_reward(running.result(), name)
+    except Raised:
+        if chat.limit:  # it was refused a call, which is the model's doing
+            return None
+        raise
+    finally:
+        running.cancel()

@@ -1,0 +1,267 @@
+"""Plays episodes for rows, given any sampler, and has them scored."""
+
+import asyncio
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sapwood.config.data import Reading
+from sapwood.config.rewards import callable_name
+from sapwood.config.root import Config
+from sapwood.data.formats.fields import Fields
+from sapwood.data.records import Example
+from sapwood.data.templates import Renderer
+from sapwood.data.vision import finding, held
+from sapwood.data.wording import printable
+from sapwood.episodes.chat import EpisodeChat
+from sapwood.episodes.environment import Environment
+from sapwood.episodes.episode import Episode
+from sapwood.episodes.loops import ToolLoop, run_agent, with_opening
+from sapwood.episodes.mcp import connect
+from sapwood.episodes.scoring import score_episodes
+from sapwood.episodes.tools import Tool, by_name, schema_of
+from sapwood.episodes.user_code import SetupFailure, Worker
+from sapwood.errors import SapwoodError
+from sapwood.rewards.combined import RewardResult, Rewards
+from sapwood.runtime.functions import load_function
+from sapwood.runtime.hashing import derive
+from sapwood.sampling.chat import ChatFormat
+from sapwood.sampling.sampler import Sampler
+from sapwood.trees.tree import Branch
+
+if TYPE_CHECKING:
+    from sapwood.serving.endpoint import Endpoint
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Task:
+    example: Example  # of the prompts kind
+    seed: int | None  # which decides all that is sampled; None is greedy
+    row_seed: int  # for the environment. A group shares it, so that its episodes face the same task.
+
+
+class Player:
+    """Episodes run side by side on an event loop of the player's own, so a slow tool holds up no other episode.
+
+    Any thread may call `play`. Each of the user's mistakes that can be found beforehand is found when it is made.
+    """
+
+    def __init__(self, config: Config, renderer: Renderer, max_length: int) -> None:
+        self._settings = settings = config.rollout
+        self._format = ChatFormat(renderer, max_length, config.data.allow_image_urls)
+        self._agent = _load_agent(settings.agent) if settings.agent else None
+        self._factory = load_function(settings.environment, "rollout.environment") if settings.environment else None
+        functions = [load_function(each, "rollout.tools") for each in settings.tools]
+        self._tools = [Tool(schema_of(function), function) for function in functions]
+        self._idle: list[Environment] = []
+        self._held: dict[int, Environment] = {}  # by their episodes' tickets, until the rewards have seen them
+        self._tickets, self._holds = count(), bool(config.reward)
+        self._room = asyncio.Semaphore(settings.concurrency)
+        self._resources, self._loop = ExitStack(), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sapwood-episodes", daemon=True)
+        self._thread.start()
+        self._endpoint: Endpoint | None = None
+        self.reward_name: str | None = None
+        """What the episodes' own reward is logged as. None if they give none."""
+        try:
+            self._open(config.model.name)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, model: str) -> None:
+        if self._agent:
+            from sapwood.serving.endpoint import Endpoint  # a web framework takes long to import
+
+            self._endpoint, self.reward_name = (
+                self._resources.enter_context(Endpoint(model)),
+                callable_name(self._agent),
+            )
+            return
+        for server in self._settings.mcp:
+            self._tools += self._resources.enter_context(connect(server, self._settings.tool_timeout))
+        tools = self._tools
+        if self._factory:
+            environment = self._wait(self._environment())
+            self._idle.append(environment)
+            tools, self.reward_name = tools + environment.tools, environment.name if environment.gives_rewards else None
+        if by_name(tools):
+            self._format.check_tools()
+
+    def play(
+        self, tasks: Sequence[Task], sampler: Sampler, on_done: Callable[[int], None] | None = None
+    ) -> list[Episode]:
+        """An episode for each task, in order. `on_done` hears how many have ended."""
+        done = count(1)
+
+        async def play_one(task: Task) -> Episode:
+            async with self._room:
+                episode = await self._play(task, sampler)
+            if on_done:
+                on_done(next(done))
+            return episode
+
+        async def play_all() -> list[Episode]:
+            try:
+                async with asyncio.TaskGroup() as group:
+                    running = [group.create_task(play_one(task)) for task in tasks]
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            return [each.result() for each in running]
+
+        with sampler.serving():
+            return self._wait(play_all())
+
+    async def _play(self, task: Task, sampler: Sampler) -> Episode:
+        episode, chat, loop = Episode(), EpisodeChat(self._format, sampler, self._settings, task.seed), None
+        try:
+            if self._agent and self._endpoint:
+                with self._endpoint.open(chat) as base_url:
+                    episode.reward = await run_agent(self._agent, _row(task.example), base_url, chat)
+            else:
+                environment = await self._environment() if self._factory else None
+                tools = self._tools_with(environment)
+                loop = ToolLoop(chat, episode, tools, environment, environment.worker if environment else Worker())
+                await loop.run(*await self._opening(task, environment))
+        except (SetupFailure, SapwoodError) as error:
+            episode.failure = printable(f"{task.example.origin}: {str(error).rstrip('.')}.")
+        chat.record(episode)
+        if not (episode.completions or episode.failure):
+            cause = "its prompt leaves no room in data.max_length" if chat.limit else "the agent never called the model"
+            episode.failure = printable(f"{task.example.origin}: {cause}.")
+        if loop:
+            episode.messages += map(_without_pixels, loop.observed)
+        if episode.failure:  # its environment is not used again, as it may be stuck
+            episode.finish, episode.reward = "failed", None
+        elif loop and loop.environment and self._holds:
+            episode.ticket = next(self._tickets)
+            self._held[episode.ticket] = loop.environment
+        elif loop and loop.environment:
+            self._idle.append(loop.environment)
+        return episode
+
+    async def _environment(self) -> Environment:
+        """As in TRL, an instance is made once and reset often, since it may hold a sandbox or a connection."""
+        assert self._factory is not None
+        return self._idle.pop() if self._idle else await Environment.make(self._factory, self._settings.tool_timeout)
+
+    def _tools_with(self, environment: Environment | None) -> dict[str, Tool]:
+        return by_name([*self._tools, *(environment.tools if environment else ())])
+
+    async def _opening(self, task: Task, environment: Environment | None) -> tuple[list[Any], list[Any] | None, Any]:
+        """The messages, the tools and the template's options of an episode's first call."""
+        example, messages = task.example, _messages(task.example)
+        if environment:
+            # 32 bits are as many as NumPy's global generator takes.
+            messages = with_opening(messages, await environment.reset(_row(example), task.row_seed % 2**32))
+        if not any(message["content"] for message in messages):
+            raise SetupFailure("it has no prompt. Give it a 'prompt', or have an environment's reset return one")
+        schemas = [tool.schema for tool in self._tools_with(environment).values()]
+        if schemas and example.tools and example.tools != schemas:
+            self._format.warn_once("Some rows have 'tools' of their own. The model is shown only those that can run.")
+        return messages, schemas or example.tools, Fields(example.columns, Reading()).optional("template_options")
+
+    def first_prompt(self, example: Example) -> Branch | None:
+        """What the model would see first. None for an agent, which writes its own prompts."""
+
+        async def opening() -> tuple[list[Any], list[Any] | None, Any]:
+            environment = await self._environment() if self._factory else None
+            found = await self._opening(Task(example, None, derive(0, example.origin)), environment)
+            self._idle += [environment] if environment else []
+            return found
+
+        return None if self._agent else self._format.prompt(*self._wait(opening()), {}).branch
+
+    def score(
+        self,
+        rewards: Rewards | None,
+        examples: Sequence[Example],
+        episodes: Sequence[Episode],
+        step: int = 0,
+        steps: int = 0,
+        epoch: float = 0.0,
+    ) -> RewardResult:
+        """Each episode's own reward plus those of `rewards`. It must be called in the process that played them."""
+        environments = [self._held.pop(each.ticket) for each in episodes if each.ticket is not None]
+        instances, renderer = [each.instance for each in environments], self._format.renderer
+        result = score_episodes(rewards, self.reward_name, examples, episodes, instances, renderer, step, steps, epoch)
+        self._idle += environments
+        return result
+
+    def _wait(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        except SetupFailure as error:
+            raise SapwoodError(printable(f"rollout.environment: {error}. Fix it.")) from None
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        """Abandons the episodes that are under way."""
+
+        async def cancel_all() -> None:
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        if not self._loop.is_closed():
+            self._wait(cancel_all())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+            self._idle, self._held = [], {}
+            self._resources.close()
+
+
+def check_failures(episodes: Sequence[Episode]) -> None:
+    """Warns of the episodes that are left out, and stops when they are most."""
+    failures = [episode.failure for episode in episodes if episode.failure]
+    if 2 * len(failures) > len(episodes):
+        raise SapwoodError(
+            f"{len(failures)} of {len(episodes)} episodes failed through no fault of the model's. "
+            f"The first is at {failures[0]} Fix that, and run the same command again."
+        )
+    if failures:
+        logger.warning(
+            "%d of %d episodes failed, and are left out. The first is at %s", len(failures), len(episodes), failures[0]
+        )
+
+
+def _load_agent(spec: str | Callable[..., Any]) -> Callable[..., Any]:
+    agent = load_function(spec, "rollout.agent")
+    try:
+        inspect.signature(agent).bind("row", "base_url")
+    except TypeError:
+        raise SapwoodError(f"rollout.agent: {callable_name(agent)} must take (row, base_url). Change it.") from None
+    return agent
+
+
+def _row(example: Example) -> dict[str, Any]:
+    return held.opened(deepcopy(dict(example.columns)))
+
+
+def _messages(example: Example) -> list[Any]:
+    """The row's prompt, with each image in its part."""
+    messages, images = deepcopy(list(example.prompt)), example.tree.branches[0].images
+    parts = (part for message in messages if images for part in message["content"] if part["type"] == "image")
+    for part, image in zip(parts, images, strict=True):
+        part["image"] = {"bytes": finding.read(image.source)}
+    return messages
+
+
+def _without_pixels(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(content := message["content"], str):
+        return message
+    return message | {"content": [part if part["type"] == "text" else {"type": "image"} for part in content]}

@@ -1,0 +1,117 @@
+"""Tools: how a Python function is shown to the model, and what the model is told of a call."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+from sapwood.data.formats.images import PART_TYPES
+from sapwood.data.records import RowError
+from sapwood.data.vision import held
+from sapwood.episodes.user_code import Raised, SetupFailure, Worker
+from sapwood.errors import SapwoodError, first_line
+
+Content = str | list[dict[str, Any]]  # of a message: text, or parts of text and images
+
+
+@dataclass(frozen=True)
+class Tool:
+    schema: dict[str, Any]  # as chat templates take it
+    function: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.schema["function"]["name"])
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if named.setdefault(tool.name, tool) is not tool:
+            raise SapwoodError(f"Two tools are named {tool.name}, so the model could not tell them apart. Rename one.")
+    return named
+
+
+def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """What transformers makes of its type hints and its docstring, which need not describe the arguments."""
+    if not inspect.isroutine(function):
+        raise SapwoodError(f"The tool {function!r:.80} is not a function. Call it from one that has a docstring.")
+
+    @wraps(function)
+    def described() -> None: ...
+
+    doc, names = inspect.getdoc(function), list(inspect.signature(function).parameters)
+    if doc and names and "Args:" not in doc:
+        arguments = "".join(f"\n    {name}: {name.replace('_', ' ')}" for name in names)
+        described.__doc__ = re.sub(r"(?=\n\s*(Returns|Raises):|\Z)", f"\n\nArgs:{arguments}", doc, count=1)
+    try:
+        return dict(get_json_schema(described))
+    except (DocstringParsingException, TypeHintParsingException, NameError) as error:
+        raise SapwoodError(
+            f"The tool {function.__qualname__} cannot be described to the model: {first_line(error).rstrip('!')}. "
+            "Give it type hints and a docstring, or if it is a method and no tool, start its name with an underscore."
+        ) from None
+
+
+async def call_tool(
+    tools: Mapping[str, Tool], call: Mapping[str, Any], worker: Worker, seconds: float
+) -> tuple[Any, bool]:
+    """The tool's result or what the model got wrong, and whether it is the latter."""
+    name, arguments = call["name"], deepcopy(call["arguments"])
+    if name not in tools:
+        return as_error(f"Tool {name} not found."), True
+    try:
+        return await worker.call(f"The tool {name}", partial(tools[name].function, **arguments), seconds), False
+    except Raised as raised:
+        if _is_outage(raised.error):
+            raise
+        return as_error(str(raised.error) or type(raised.error).__name__), True
+
+
+def as_error(cause: str) -> str:
+    return str({"error": cause})  # as TRL writes it, so that a model that was trained there knows it
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """HTTP clients raise errors of their own for a dead server, with the operating system's behind them."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return any(isinstance(each, ConnectionError | TimeoutError | MemoryError | SetupFailure) for each in chain)
+
+
+def as_content(result: Any, limit: int | None) -> Content:
+    """An image, or a list of content parts, as parts. Anything else is its `str`. Text is cut at `limit` characters."""
+    try:
+        result = held.stored({"result": result})["result"]
+    except RowError as error:
+        raise SetupFailure(str(error).rstrip(".")) from None
+    if isinstance(result, dict) and result.keys() == {"bytes", "path"}:
+        result = [{"type": "image", "image": result}]
+    if not (isinstance(result, list) and result and all(map(_is_part, result))):
+        return _cut(str(result), limit)
+    parts = []
+    for part in result:
+        if part["type"] != "text":
+            parts.append(part)
+        elif limit is None or limit >= 0:
+            text = str(part.get("text", ""))
+            parts.append({"type": "text", "text": _cut(text, limit)})
+            limit = None if limit is None else limit - len(text)
+    return parts
+
+
+def _is_part(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") in ("text", *PART_TYPES)
+
+
+def _cut(text: str, limit: int | None) -> str:
+    if limit is not None and len(text) > limit:
+        text = f"{text[:limit]}\n[The rest is cut.]"
+    return text.encode(errors="replace").decode()  # half of a surrogate pair is no text
