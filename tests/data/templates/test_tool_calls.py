@@ -69,7 +69,7 @@ TEMPLATES = {
         calling("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}", between=""),
         ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
     ),
-    "granite": (calling("{{ f | tojson }}", "<|tool_call|>[", ", ", "]"), ["<|tool_call|>"]),
+    "granite_3": (template(before="{{ 'Call with <|tool_call|>.' if tools }}"), ["<|tool_call|>"]),
     "gemma": (
         calling("<|tool_call>call:{{ f.name }}{{ show(f.arguments) }}<tool_call|>", between="", macros=GEMMA),
         ["<|tool_call>", "<tool_call|>", '<|"|>'],
@@ -141,7 +141,7 @@ WRITTEN = [
     ("llama", '{"name": "Ada", "born": 1815}', "", '{"name": "Ada", "born": 1815}', 0),
     ("mistral_list", f"[TOOL_CALLS][{OBJECT},{OBJECT}]", "", "", 2),
     ("mistral", f"Yes.{f'[TOOL_CALLS]weather[CALL_ID]a1B2c3D4e[ARGS]{JSON}' * 2}", "", "Yes.", 2),
-    ("granite", f"<|tool_call|>[{OBJECT}]", "", "", 1),
+    ("granite_3", f"<|tool_call|>[{OBJECT}, {OBJECT}]", "", "", 2),
     ("gemma", '<|tool_call>call:weather{city:<|"|>007<|"|>, days: 2}<tool_call|>', "", "", 1),
     ("python", "<|tool_call_start|>[weather(city='007', days=2)]<|tool_call_end|>Asking.", "", "Asking.", 1),
     (
@@ -240,10 +240,15 @@ def test_with_no_tools_a_call_is_text():
 
 
 def test_a_value_in_tags_keeps_its_white_space_and_takes_its_type_from_the_schema():
-    pairs = {"city": "  None\n", "note": "None", "days": "two", "other": "[1]"}
+    pairs = {"city": "  None\n", "note": "None", "days": "two", "other": "['a', True]"}
     written = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in pairs.items())
     (call,) = parse("qwen_xml", f"<tool_call>\n<function=weather>\n{written}</function>\n</tool_call>").calls
-    assert call.arguments == {"city": "  None\n", "note": None, "days": "two", "other": [1]}
+    assert call.arguments == {"city": "  None\n", "note": None, "days": "two", "other": ["a", True]}
+
+
+def test_a_template_may_close_its_list_of_calls_only_when_it_has_several():
+    source = calling("<call>{{ f.name }}<is>{{ f.arguments | tojson }}</call>{{ '</all>' if loop.index0 }}", "<all>")
+    ResponseParser.of(Renderer(byte_level(source))).check()
 
 
 def test_a_sentencepiece_tokenizer_passes_the_round_trip():

@@ -159,10 +159,12 @@ def _typed(text: str, types: list[Any]) -> Any:
     word = text.strip()
     if "string" in types:
         return None if "null" in types and word in ("null", "None") else text
-    try:
-        return _WORDS[word] if word in _WORDS else json.loads(word)
-    except ValueError:
-        return text
+    with suppress(ValueError):
+        return json.loads(word)
+    if word in _WORDS or word.startswith(("[", "{")):  # some templates print a value as Python does
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(word)
+    return text
 
 
 class _Python:
@@ -191,6 +193,7 @@ class CallSyntax:
     notation: Notation
     between: str | None  # None where the template shows one call in a turn
     closing: str
+    lone_closing: str  # after a single call, where DeepSeek-R1's template writes less
 
     @classmethod
     def of(cls, once: str, twice: str) -> "CallSyntax | None":
@@ -201,11 +204,13 @@ class CallSyntax:
                 cursor = Cursor(once, start)
                 if notation.read(cursor, {NAME: {key: {"type": "string"} for key in ARGUMENTS}}).arguments != ARGUMENTS:
                     continue
-                between = None
-                if twice.count(NAME) == 2:
-                    rest = twice[cursor.place :]
-                    between = rest[: find(rest)[0]]
-                return cls(once[:start].strip(), notation, between, once[cursor.place :].strip())
+                opening, closing = once[:start].strip(), once[cursor.place :].strip()
+                if twice.count(NAME) != 2:
+                    return cls(opening, notation, None, closing, closing)
+                rest = twice[cursor.place :]
+                second = find(rest)[0]
+                notation.read(cursor := Cursor(rest, second), {})
+                return cls(opening, notation, rest[:second], rest[cursor.place :].strip(), closing)
         return None
 
     @property
@@ -221,9 +226,14 @@ class CallSyntax:
         calls = [self.notation.read(cursor, schemas)]
         while not cursor.accept(self.closing):
             if self.between is None or not cursor.text[cursor.place :].strip() or not cursor.accept(self.between):
-                cursor.expect(self.closing)
+                cursor.expect(self.lone_closing)
+                break
             calls.append(self.notation.read(cursor, schemas))
         return calls
+
+
+GRANITE_3 = CallSyntax("<|tool_call|>[", _Object("name", "arguments"), ",", "]", "]")
+"""Its template asks for this form in words, and shows no call."""
 
 
 # Each finder gives where the first call starts in a rendering, and its notation, or else raises a ValueError.

@@ -12,7 +12,16 @@ from typing import Any
 from sapwood.data.reasoning_tags import HARMONY, Block, find_block
 from sapwood.data.records import Message, Record, RowError
 from sapwood.data.templates import probes
-from sapwood.data.templates.call_syntax import ARGUMENTS, CALL_ID, NAME, CallSyntax, Cursor, Schemas, ToolCall
+from sapwood.data.templates.call_syntax import (
+    ARGUMENTS,
+    CALL_ID,
+    GRANITE_3,
+    NAME,
+    CallSyntax,
+    Cursor,
+    Schemas,
+    ToolCall,
+)
 from sapwood.data.templates.renderer import Renderer
 from sapwood.data.templates.template import REMEDY, Tools
 from sapwood.errors import SapwoodError
@@ -66,9 +75,11 @@ class ResponseParser:
         self.warning = NO_TOOL_TEMPLATE if any("tool calls" in warning for warning in warnings) else None
         """For whoever offers the model tools."""
         self._pads_answers = answer[:1].isspace()
-        self._syntax = None if self._is_harmony else CallSyntax.of(once, twice)
+        self._syntaxes = [syntax] if not self._is_harmony and (syntax := CallSyntax.of(once, twice)) else []
+        if self.warning and GRANITE_3.trigger in renderer.tokenizer.chat_template:
+            self._syntaxes, self.warning = [*self._syntaxes, GRANITE_3], None
         if not self._is_harmony:
-            markup, added = "".join([*tags, once, twice]), self._backend.get_added_tokens_decoder()
+            markup, added = "".join([*tags, once, twice, GRANITE_3.opening]), self._backend.get_added_tokens_decoder()
             self._hidden = {i for i, token in added.items() if token.special and token.content not in markup}
         self._fault = self._round_trip()
 
@@ -83,7 +94,7 @@ class ResponseParser:
 
     def _round_trip(self) -> str | None:
         full, bare = ToolCall("look_up", _CHECKED), ToolCall("get_time", {})
-        turns = [[full], [bare], *([[full, bare]] if self._syntax and self._syntax.between is not None else [])]
+        turns = [[full], [bare], *([[full, bare]] if self._syntaxes and self._syntaxes[0].between is not None else [])]
         for calls in turns:
             try:
                 prompt, ids, _ = self._render(calls)
@@ -108,10 +119,11 @@ class ResponseParser:
             return _harmony(text, is_whole)
         reasoning, text = self._split(prompt, text, is_whole)
         response = Response(text.lstrip() if self._pads_answers else text, reasoning.strip())
-        if tools and self._syntax and is_whole:
-            _read_calls(response, self._syntax, _schemas(tools))
-        elif tools and self._syntax:
-            response.content = _before_calls(response.content, self._syntax).rstrip()
+        for syntax in self._syntaxes if tools else ():
+            if is_whole:
+                _read_calls(response, syntax, _schemas(tools or ()))
+            else:
+                response.content = _before_calls(response.content, syntax).rstrip()
         return response
 
     def _decode(self, ids: Sequence[int]) -> str:
