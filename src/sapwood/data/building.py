@@ -14,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 from itertools import chain, groupby, islice
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from filelock import FileLock
 
@@ -24,6 +25,7 @@ from sapwood.data.store import Chunk, Store, write_store
 from sapwood.data.summary import Summary
 from sapwood.data.vision.finding import are_unchanged
 from sapwood.errors import SapwoodError
+from sapwood.runtime.cache_limit import Claim
 from sapwood.runtime.files import atomic, cache_folder, can_cache, warn_not_cached
 from sapwood.runtime.hashing import digest
 
@@ -32,19 +34,22 @@ logger = logging.getLogger(__name__)
 BATCH = 256
 _QUIET_SECONDS = 15
 _worker_job: Job
+_claims = WeakKeyDictionary[Store, Claim]()  # an entry is in use for as long as its store is
 
 
 def open_store(rows: Rows, job: Job, *, workers: int, cached: bool) -> Store:
-    if cached and (store := _in_cache(rows, job, workers)) is not None:
-        return store
+    if cached:
+        claim = Claim(folder := cache_folder("trees") / _key(rows, job))
+        if (store := _in_cache(folder, claim, rows, job, workers)) is not None:
+            _claims[store] = claim
+            return store
     # The mapping outlives the folder's name.
     with tempfile.TemporaryDirectory(prefix="sapwood-", ignore_cleanup_errors=True) as scratch:
         return _build(Path(scratch) / "trees", rows, job, workers)
 
 
-def _in_cache(rows: Rows, job: Job, workers: int) -> Store | None:
+def _in_cache(folder: Path, claim: Claim, rows: Rows, job: Job, workers: int) -> Store | None:
     """None if the cache has no whole entry, and takes no new one."""
-    folder = cache_folder("trees") / _key(rows, job)
     if (store := _open(folder, job)) is not None or not can_cache(folder.parent):
         return store
     try:
@@ -54,7 +59,9 @@ def _in_cache(rows: Rows, job: Job, workers: int) -> Store | None:
                 return store
             for stale in [*folder.parent.glob(folder.name), *folder.parent.glob(f".{folder.name}.*.partial")]:
                 shutil.rmtree(stale)
-            return _build(folder, rows, job, workers)
+            store = _build(folder, rows, job, workers)
+            claim.make_room(0)  # its size is known only now
+            return store
     except OSError as error:  # the lock or the entry is another user's
         warn_not_cached(error)
         return None
@@ -79,7 +86,7 @@ def _code_key() -> str:
 def _key(rows: Rows, job: Job) -> str:
     options = (job.kind, job.max_length, job.reserve, job.truncation, job.skip_malformed, job.finder.allow_urls)
     renderer = (job.renderer.fingerprint, job.renderer.has_chat_template)
-    return digest(_code_key(), rows.content_key, repr((renderer, job.reading, options)))
+    return digest(_code_key(), rows.content_key, repr((renderer, job.reading, options, job.for_episodes)))
 
 
 def _build(folder: Path, rows: Rows, job: Job, workers: int) -> Store:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from sapwood.runtime.cache_limit import Claim
 from sapwood.runtime.files import cache_folder, can_cache, write_cached, writing
 from sapwood.runtime.hashing import digest
 
@@ -31,6 +32,7 @@ class ScoreCache:
 
     def __init__(self, fingerprint: str) -> None:
         self._folder = cache_folder(f"scores/{fingerprint}")
+        self._claim = Claim(self._folder)
         self._entries: dict[str, list[float]] = {}
         self._unsaved: dict[str, list[float]] = {}
         self._saved_at = time.monotonic()
@@ -59,6 +61,7 @@ class ScoreCache:
     def save(self) -> None:
         if self._unsaved:
             content = json.dumps(self._unsaved).encode()
+            self._claim.make_room(len(content))
             write_cached(self._folder / f"{digest(content)}.json", content)
         self._unsaved, self._saved_at = {}, time.monotonic()
 
@@ -71,6 +74,7 @@ class TensorCache:
 
     def __init__(self, kind: str) -> None:
         self.folder = cache_folder(kind)
+        self._claim = Claim(self.folder)
         self._temporary: Path | None = None
 
     def get(self, key: str) -> Tensor | None:
@@ -78,7 +82,8 @@ class TensorCache:
         return _read(self._temporary, key) if found is None and self._temporary else found
 
     def put(self, key: str, tensor: Tensor) -> None:
-        if write_cached(self.folder / digest(key), content := _content(key, tensor)):
+        self._claim.make_room(len(content := _content(key, tensor)))  # they are kept even past the limit
+        if write_cached(self.folder / digest(key), content):
             return
         with writing(Path(tempfile.gettempdir())):
             if self._temporary is None:
@@ -90,11 +95,12 @@ class TensorCache:
 class FeatureCache:
     """A large data set's features can outgrow any disk, and checkpoints need room too.
 
-    So a run stops adding to the cache once half of the space that was free at its start is gone.
+    So a run stops adding to the cache at its limit, or once half of the space that was free at its start is gone.
     """
 
     def __init__(self, fingerprint: str) -> None:
         self.folder = cache_folder(f"features/{fingerprint}")
+        self._claim = Claim(self.folder)
         self._is_open = can_cache(self.folder)
         self._reserve = self._free() // 2
 
@@ -102,14 +108,18 @@ class FeatureCache:
         return _read(self.folder, key)
 
     def put(self, key: str, tensor: Tensor) -> None:
-        if self._is_open and self._free() - tensor.nbytes < self._reserve:
+        if not self._is_open:
+            return
+        content = _content(key, tensor)
+        if self._claim.make_room(len(content)) and self._free() - len(content) >= self._reserve:
+            self._is_open = write_cached(self.folder / digest(key), content)
+        else:
             self._is_open = False
             logger.warning(
                 "No more image features are cached, since %s is short of room, so other images are encoded at each "
-                "use. Set SAPWOOD_CACHE to a larger disk.",
+                "use. Raise SAPWOOD_CACHE_LIMIT, or set SAPWOOD_CACHE to a larger disk.",
                 self.folder,
             )
-        self._is_open = self._is_open and write_cached(self.folder / digest(key), _content(key, tensor))
 
     def _free(self) -> int:
         try:

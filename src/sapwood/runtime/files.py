@@ -22,7 +22,7 @@ SETTLED_SECONDS = 3  # a file that is any newer could change again within one ti
 
 def cache_folder(kind: str) -> Path:
     """The folder for one kind of cache entry. Ask `can_cache` before writing there."""
-    return _cache_root() / kind
+    return cache_root() / kind
 
 
 def can_cache(folder: Path) -> bool:
@@ -49,13 +49,13 @@ def write_cached(path: Path, content: bytes) -> bool:
 
 
 def warn_not_cached(error: BaseException | None) -> None:
-    if (root := _cache_root()) not in _unwritable:
+    if (root := cache_root()) not in _unwritable:
         _unwritable.add(root)
         cause = getattr(error, "strerror", None) or error
         logger.warning("Nothing new is cached, since %s cannot be written: %s. Set SAPWOOD_CACHE.", root, cause)
 
 
-def _cache_root() -> Path:
+def cache_root() -> Path:
     return Path(os.environ.get("SAPWOOD_CACHE") or platformdirs.user_cache_dir("sapwood")).expanduser().absolute()
 
 
