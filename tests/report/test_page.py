@@ -98,8 +98,7 @@ def test_several_runs_are_overlaid_with_their_differences(tmp_path, monkeypatch)
     first = make_run(tmp_path / "a/run", ramp(), method={"name": "dpo", "beta": 0.25})
     second = make_run(tmp_path / "b/run", ramp(30, reward=(0, 1)), method={"name": "dpo", "beta": 0.5}, log={})
     report = Page(page.report([first, second, first], None))
-    differences = report.text.partition("How the settings differ")[2].partition("Curves")[0]
-    assert differences.split() == [f"Setting{first}{second}", "method.beta0.250.5"]
+    assert f"method.betaTraining lossRun\n0.50.5172{second}\n0.250.5263{first}\n" in report.text
     series = {each["class"] for tag, each in report.tags if tag == "g" and "series" in each.get("class", "")}
     assert series == {"series run-0", "series run-1"} and not (first / "report.html").exists()
 
@@ -169,7 +168,6 @@ def test_mistakes_get_one_message(tmp_path):
     (run / "model").mkdir()
     cases += [([run / "model"], None, f"Did you mean {run}")]
     cases += [([run], run / "config.yaml", "Give --to"), ([run], tmp_path / "no/report.html", "Give --to")]
-    cases += [([tmp_path / str(index) for index in range(11)], None, "10 at most")]
     for runs, to, words in cases:
         with pytest.raises(SapwoodError, match=words):
             page.report(runs, to)

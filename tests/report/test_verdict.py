@@ -77,6 +77,13 @@ def test_means_alone_give_no_sure_verdict(evals, tone, words, history):
         ([*ramp(), {"step": 21, "loss": 0, "grad_norm": 0}], None),
         (ramp(grad_norm=(0, 0)), "Skipped steps"),
         ([*ramp(), {"step": 21, "loss": None}], "Non-finite steps"),
+        (ramp(sampler_gap=(0.004, 0.02), effective_sample_size=(1, 0.9), corrected_fraction=(0, 0.02)), None),
+        (ramp(sampler_gap=(0.01, 0.3)), "The gap between sampler and trainer is growing"),
+        (ramp(sampler_gap=(0.2, 0.2), corrected_fraction=(0.3, 0.3)), "The gap between sampler and trainer is wide"),
+        (ramp(failed=(0, 0.1), out_of_turns=(0.9, 0.1), tool_errors=(0.9, 0.1)), None),
+        (ramp(failed=(0, 0.4)), "Failed episodes"),
+        (ramp(out_of_turns=(0.5, 0.9)), "Most episodes run out of turns"),
+        (ramp(tool_errors=(0.9, 0.9)), "Most tool calls fail"),
         (ramp(learning_rate=(1e4, 0)), "The learning rate is too high"),
         (ramp(learning_rate=(0.3, 0)), None),  # its loss fell
     ],
@@ -203,3 +210,29 @@ def test_a_vlpo_run_that_kept_no_group_is_unchanged_whatever_its_held_out_reward
     result, (concern,) = verdict(history(lines)), concerns(history(lines))
     assert result.headline == "The model is unchanged." and "20 of 20" in result.detail
     assert "method.max_accuracy" in concern.text
+
+
+@pytest.mark.parametrize(
+    ("figures", "warns"),
+    [
+        ({"text_loss": [1.0] * 48, "zeroed/text_loss": [1.5] * 48}, False),
+        ({"text_loss": [0.001] * 48, "zeroed/text_loss": [0.003] * 48}, True),
+        ({"reward": scores(48, 48), "zeroed/reward": scores(20, 48)}, False),
+        ({"reward": scores(48, 48), "zeroed/reward": scores(48, 48), "text_loss": [1] * 48}, True),
+    ],
+)
+def test_the_verdict_says_when_zeroing_the_latents_costs_nothing(figures, warns, history):
+    run = history(rows={0: {name: [0.5] * 48 for name in figures}, 20: figures})
+    assert ("Zeroing its latents" in verdict(run).headline) == warns
+    assert ("The latents are not used" in [concern.name for concern in concerns(run)]) == warns
+
+
+def test_a_wide_gap_to_the_sampler_names_the_setting_that_causes_it(history):
+    (stale,) = concerns(history(ramp(sampler_gap=(0.01, 0.3), staleness=(2, 2), effective_sample_size=(1, 0.2))))
+    assert "rollout.max_staleness" in stale.text and "effective sample size" in stale.text
+
+
+def test_a_distilled_loss_is_called_a_divergence(history):
+    rows = {0: {"loss": np.linspace(5, 6, 40).tolist()}, 20: {"loss": np.linspace(3, 4, 40).tolist()}}
+    result = verdict(history(rows=rows, method={"name": "distill", "teacher": "org/large", "on_policy": 1.0}))
+    assert result.tone == "better" and "divergence from the teacher on the student's own" in result.detail

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from sapwood.data.wording import count
 from sapwood.evaluation.figures import JUDGED, SLIGHT, Difference
-from sapwood.report.figures import figure, is_share, title
+from sapwood.report.figures import figure, in_sentence, is_share
 
 Tone = Literal["better", "worse", "level"]
 
@@ -61,8 +61,7 @@ class Change:
 
     @property
     def name(self) -> str:
-        name = title(self.metric)
-        return name if name[:2].isupper() else name.lower()
+        return in_sentence(self.metric)
 
     def __str__(self) -> str:
         before, after = figure(self.metric, self.before), figure(self.metric, self.after)

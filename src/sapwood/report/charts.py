@@ -11,7 +11,7 @@ import pygal
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from sapwood.report.figures import figure
+from sapwood.report.figures import figure, size
 from sapwood.report.history import Curve
 
 MOST_POINTS = 120  # on a line, however long the run
@@ -74,6 +74,10 @@ def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     return [gap * index for index in range(math.ceil(low / gap - 1e-9), math.floor(high / gap + 1e-9) + 1)]
 
 
+def _power(value: float) -> int:
+    return math.floor(math.log10(value) + 1e-6)
+
+
 def _draw(metric: str, lines: Sequence[Line], last: float) -> Markup:
     values = [value for line in lines for _, value in line.points]
     last, low, high = max(float(last), 1), min(values), max(values)
@@ -85,15 +89,22 @@ def _draw(metric: str, lines: Sequence[Line], last: float) -> Markup:
     low, high = low - 0.04 * (high - low) * bool(low), high + 0.04 * (high - low)
     unit = 1024.0 ** math.floor(math.log(max(high, 1), 1024)) if metric == "peak_memory" else 1.0
     ticks = [tick * unit for tick in _ticks(low / unit, high / unit)]
-    digits = next((n for n in range(3, 8) if len({figure(metric, tick, n) for tick in ticks}) == len(ticks)), 8)
+    # Enough digits to write every tick exactly.
+    digits = max(3, _power(max(map(abs, ticks))) - _power(ticks[1] - ticks[0]) + 1)
     # pygal rounds very small numbers to zero, so it is given places between 0 and 1, with labels.
     plot = pygal.XY(width=360, height=200, margin=6, margin_right=14, css=[], js=[], show_legend=False)
     plot.config(range=(0, 1), xrange=(0, last), truncate_label=-1, dots_size=3.5)
-    plot.y_labels = [{"value": (tick - low) / (high - low), "label": figure(metric, tick, digits)} for tick in ticks]
+    plot.y_labels = [
+        {"value": (tick - low) / (high - low), "label": _label(metric, tick, digits, unit)} for tick in ticks
+    ]
     plot.x_labels = [{"value": tick, "label": _step(tick)} for tick in _ticks(0, last, least_gap=1)]
     for line in lines:
         plot.add("", [(step, (value - low) / (high - low)) for step, value in line.points], show_dots=line.has_dots)
     return _inline(ElementTree.fromstring(plot.render()), lines)
+
+
+def _label(metric: str, tick: float, digits: int, unit: float) -> str:
+    return f"{tick / unit:g} {size(unit).split()[1]}" if unit > 1 else figure(metric, tick, digits)
 
 
 def _step(step: float) -> str:

@@ -8,9 +8,11 @@ import numpy as np
 
 from sapwood.config.train import RUINOUS_RATE
 from sapwood.data.wording import count
-from sapwood.evaluation.figures import JUDGED
+from sapwood.evaluation.figures import JUDGED, SLIGHT
 from sapwood.report.figures import figure
 from sapwood.report.history import EVAL_PREFIX, Curves, History
+
+NO_LOSS = 0.01  # nats a token. Near zero, a loss can double and still mean nothing.
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,11 @@ class Concern:
 
 
 def concerns(run: History) -> list[Concern]:
-    checks = (_collapse, _no_signal, _truncation, _runaway_kl, _runaway_length)
-    damage = [Concern("Damage", loss) for loss in run.losses]
-    found = [*_high_rate(run.curves), *_skipped(run.curves), *_overfitting(run)]
-    return [*damage, *found, *(concern for check in checks for concern in check(run.curves))]
+    of_run = (_overfitting, _truncation, _sampler_gap, unused_latents)
+    of_curves = (_high_rate, _skipped, _collapse, _no_signal, _runaway_kl, _runaway_length, _episodes)
+    found = [Concern("Damage", loss) for loss in run.losses]
+    found += [concern for check in of_curves for concern in check(run.curves)]
+    return found + [concern for check in of_run for concern in check(run)]
 
 
 def _high_rate(curves: Curves) -> Iterator[Concern]:
@@ -120,12 +123,13 @@ def _no_signal(curves: Curves) -> Iterator[Concern]:
         )
 
 
-def _truncation(curves: Curves) -> Iterator[Concern]:
-    if (truncated := curves["truncated"] or curves[f"{EVAL_PREFIX}truncated"]) and truncated.end > 0.5:
+def _truncation(run: History) -> Iterator[Concern]:
+    if (truncated := run.curves["truncated"] or run.curves[f"{EVAL_PREFIX}truncated"]) and truncated.end > 0.5:
+        reward = ", or reward completions that stop" * (run.setting("method.name") != "distill")
         yield Concern(
             "Most completions are truncated",
             f"{truncated.end:.0%} of the latest completions reached the limit before they stopped. "
-            "Raise rollout.max_new_tokens, or reward completions that stop.",
+            f"Raise rollout.max_new_tokens{reward}.",
         )
 
 
@@ -146,4 +150,61 @@ def _runaway_length(curves: Curves) -> Iterator[Concern]:
             "Runaway length",
             f"Completions grew from {length.start:,.0f} to {length.end:,.0f} tokens. Unless the task needs that, "
             "check whether the reward or the data favours length for its own sake.",
+        )
+
+
+def _episodes(curves: Curves) -> Iterator[Concern]:
+    if (failed := curves["failed"]) and (share := float(failed.values.mean())) > 0.1:
+        yield Concern(
+            "Failed episodes",
+            f"{share:.0%} of the episodes were left out, since the environment, the agent or a tool broke or timed "
+            "out. samples.jsonl gives each one's failure.",
+        )
+    if (unfinished := curves["out_of_turns"]) and unfinished.end > 0.5:
+        yield Concern(
+            "Most episodes run out of turns",
+            f"{unfinished.end:.0%} of the latest episodes reached the limit. Raise rollout.max_turns, or reward "
+            "episodes that end.",
+        )
+    if (errors := curves["tool_errors"]) and errors.end > 0.5:
+        yield Concern(
+            "Most tool calls fail",
+            f"{errors.end:.0%} of the latest calls were malformed or raised. Read the episodes; clearer docstrings or "
+            "a short supervised start on good calls usually help.",
+        )
+
+
+def _sampler_gap(run: History) -> Iterator[Concern]:
+    """The importance weights correct a small gap. Past these marks, they discard much of each step."""
+    gap, size, corrected = (run.curves[name] for name in ("sampler_gap", "effective_sample_size", "corrected_fraction"))
+    signs = []
+    if has_grown := gap and gap.end > max(0.05, 3 * gap.start):
+        signs.append(f"Their log-probabilities differed by {gap.start:.2g} nats a token, and now by {gap.end:.2g}.")
+    if size and size.end < 0.5:
+        signs.append(f"The effective sample size is {size.end:.0%} of the latest batches.")
+    if corrected and corrected.end > 0.1:
+        signs.append(f"{corrected.end:.0%} of the latest tokens had their weight truncated or masked.")
+    if run.curves["staleness"].values.any():
+        remedy = "Lower rollout.max_staleness or train.learning_rate."
+    elif run.setting("rollout.server"):
+        remedy = "Serve the model in the trainer's precision, with no quantisation."
+    else:
+        remedy = "Lower train.learning_rate, or set model.precision=fp32."
+    if signs:
+        name = f"The gap between sampler and trainer is {'growing' if has_grown else 'wide'}"
+        yield Concern(name, " ".join([*signs, remedy]))
+
+
+def unused_latents(run: History) -> Iterator[Concern]:
+    """Generated answers decide if they were judged, and otherwise the loss of the rows' own text."""
+    if not (change := next(filter(None, map(run.zeroing, JUDGED)), None)):
+        return
+    cost = (change.before - change.after) * JUDGED[change.metric]
+    if cost <= max(SLIGHT * abs(change.before), NO_LOSS * change.metric.endswith("loss")):
+        remedy = {2: "method.hide_question_images=true", 3: "method.edge_mask_ratio"}.get(run.setting("method.stage"))
+        yield Concern(
+            "The latents are not used",
+            f"Eval {change.name} is {figure(change.metric, change.before)} with them, and "
+            f"{figure(change.metric, change.after)} with zeros in their place, so the model answers past them. Use a "
+            f"task that needs the auxiliary image, or hide the question's with {remedy or 'an edge mask in stage 3'}.",
         )

@@ -23,8 +23,28 @@ _TITLES = {
     "tokens_per_second": "Tokens a second",
     "mfu": "Model FLOP utilisation",
     "rougeL": "ROUGE-L",
+    "macro_f1": "Macro F1",
+    "no_class": "Answers with no class",
+    "valid_json": "Valid JSON",
+    "json_accuracy": "JSON accuracy",
+    "turns": "Turns an episode",
+    "tool_calls": "Tool calls an episode",
+    "out_of_turns": "Episodes out of turns",
+    "failed": "Failed episodes",
+    "sampler_gap": "Gap between sampler and trainer",
+    "importance_ratio_min": "Lowest importance ratio",
+    "importance_ratio_max": "Highest importance ratio",
+    "corrected_fraction": "Tokens truncated or masked",
+    "staleness_max": "Highest staleness",
+    "rollout_wait": "Seconds waiting for rollouts",
+    "on_policy": "Examples on-policy",
+    "teacher_divergence": "Divergence from the teacher",
+    "distill_loss": "Distillation loss",
 }
-_SHARES = {"no_signal", "truncated", "unscored", "clip_fraction", "exact_match", "mfu"}
+_SHARES = {"no_signal", "truncated", "unscored", "clip_fraction", "exact_match", "mfu", "on_policy"}
+_SHARES |= {"macro_precision", "macro_recall", "macro_f1", "no_class", "valid_calls", "valid_json", "valid_schema"}
+_SHARES |= {"win_rate", "success", "tool_errors", "out_of_turns", "failed"}
+_SHARES |= {"effective_sample_size", "corrected_fraction"}
 
 
 def is_number(value: Any) -> bool:
@@ -37,12 +57,24 @@ def inert(text: str) -> str:
 
 
 def title(metric: str) -> str:
+    if metric.startswith("zeroed/"):
+        return f"{title(metric.removeprefix('zeroed/'))}, latents zeroed"
     if "/" in metric:  # a user named it
         return metric
     return _TITLES.get(metric) or re.sub(r"\bkl\b", "KL", metric.replace("_", " ").capitalize(), flags=re.IGNORECASE)
 
 
+def in_sentence(metric: str) -> str:
+    name = title(metric)
+    return name if name[:2].isupper() or "/" in metric else name[:1].lower() + name[1:]
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
 def is_share(metric: str) -> bool:
+    metric = metric.removeprefix("zeroed/")
     return metric in _SHARES or (metric.endswith("accuracy") and "/" not in metric)
 
 

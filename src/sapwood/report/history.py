@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any, Self
@@ -14,15 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.config.root import Config
+from sapwood.config.sweep import SWEEP_FILE
+from sapwood.data.wording import count
 from sapwood.errors import SapwoodError
 from sapwood.evaluation.figures import Difference, Figures, difference, difference_of_shares, once
 from sapwood.report.changes import Change
-from sapwood.report.figures import is_number
+from sapwood.report.figures import is_number, shorten
 from sapwood.runtime.files import atomic
 from sapwood.training.evals import Eval, Evals
 from sapwood.training.folder import RunFolder, is_eval
 
 EVAL_PREFIX = "eval_"
+ZEROED = "zeroed/"  # before the name of a figure that was taken with zeros for latents
 SAMPLED = ("reward", "exact_match", "f1", "rougeL")  # the figures that samples.jsonl has for each eval row
 Line = Mapping[str, Any]
 
@@ -112,13 +116,14 @@ class Notes:
     warnings: list[str] = field(default_factory=list)
     before: list[Line] = field(default_factory=list)  # sample completions
     after: list[Line] = field(default_factory=list)
+    episodes: list[Line] = field(default_factory=list)  # groups of them, decoded
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
             saved = json.loads((folder / "report.json").read_bytes())
-            return cls(**{each.name: saved[each.name] for each in fields(cls)})
-        except (OSError, ValueError, KeyError, TypeError):
+            return cls(**{each.name: saved[each.name] for each in fields(cls) if each.name in saved})
+        except (OSError, ValueError, TypeError):
             return cls()
 
     def write(self, folder: Path) -> None:
@@ -179,6 +184,14 @@ class History:
             found = self._without_evals(metric, first, last, picks)
         return Change.of(metric, found) if found else None
 
+    def zeroing(self, metric: str) -> Change | None:
+        """What zeroing the latents did to a figure in the latest eval pass, if that was tried."""
+        latest, name = self.eval_at(max(self.curves.measured, default=0)), ZEROED + metric
+        rows = [row for row in latest.rows if name in row] if latest else []
+        groups = latest.groups if latest and len(rows) == len(latest.rows) else ()
+        found = difference(rows, [{metric: row[name]} for row in rows], metric, groups=groups) if rows else None
+        return Change.of(metric, found) if found else None
+
     def _without_evals(self, metric: str, first: int, last: int, picks: int) -> Difference | None:
         """Version 0.1 wrote no evals/."""
         if metric in SAMPLED:
@@ -206,6 +219,25 @@ class History:
             value = value.get(part) if isinstance(value, Mapping) else None
         return value
 
+    @cached_property
+    def flat_settings(self) -> dict[str, str]:
+        """As text, by dotted key."""
+        return dict(_flat(self.settings))
+
+    @cached_property
+    def choices(self) -> dict[str, str]:
+        """Those that do more than name the run."""
+        return {key: value for key, value in self.flat_settings.items() if key not in ("output", "log.name")}
+
+    @property
+    def progress(self) -> str:
+        done = (
+            f"Finished, {count(self.steps, 'step')}"
+            if self.finished
+            else f"Step {self.curves.step:,} of {self.steps:,}"
+        )
+        return done + (f", {self.curves.skipped:,} skipped" if self.curves.skipped else "")
+
     @property
     def name(self) -> str:
         return str(self.setting("log.name") or self.folder.resolve().name)
@@ -216,24 +248,44 @@ class History:
 
     def completions(self) -> tuple[list[Line], list[Line]]:
         """A few completions from the run's start and from its end, each with its step and its prompt."""
-        count = self.setting("log.samples")
-        count = 3 if count is None else count
+        most = self.setting("log.samples")
+        most = 3 if most is None else most
         if self.notes.before or self.notes.after:
-            return self.notes.before[:count], self.notes.after[:count]
-        log = self.folder / "samples.jsonl"
-        if not (count and log.is_file() and log.stat().st_size):
-            return [], []
-        # The file may hold gigabytes, so only its two ends are read.
+            return self.notes.before[:most], self.notes.after[:most]
+        first = list(islice(sampled(self.folder), most))
+        first = [line for line in first if line["step"] == first[0]["step"]]
+        is_eval = bool(first and first[0].get("held_out"))
+        step = max(self.curves.measured, default=0) if is_eval else self.curves.step
+        if not first or step <= first[0]["step"]:
+            return first, []
+        late = dropwhile(lambda line: line["step"] > step, sampled(self.folder, backwards=True))
+        last = list(takewhile(lambda line: line["step"] == step, late))
+        return first, [line for line in reversed(last) if bool(line.get("held_out")) == is_eval][:most]
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """Those of a sweep. Any other folder has none."""
+    return sorted(each.parent for each in folder.glob("*/status.json")) if (folder / SWEEP_FILE).is_file() else []
+
+
+def sampled(folder: Path, *, backwards: bool = False) -> Iterator[Line]:
+    """The lines of samples.jsonl. It may hold gigabytes, so only as much is read as is asked for."""
+    log = folder / "samples.jsonl"
+    if log.is_file() and log.stat().st_size:
         with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            first = list(islice(_completions(iter(text.readline, b"")), count))
-            first = [line for line in first if line["step"] == first[0]["step"]]
-            is_eval = bool(first and first[0].get("held_out"))
-            step = max(self.curves.measured, default=0) if is_eval else self.curves.step
-            if not first or step <= first[0]["step"]:
-                return first, []
-            late = dropwhile(lambda line: line["step"] > step, _completions(_backwards(text)))
-            last = list(takewhile(lambda line: line["step"] == step, late))
-        return first, [line for line in reversed(last) if bool(line.get("held_out")) == is_eval][:count]
+            yield from _completions(_backwards(text) if backwards else iter(text.readline, b""))
+
+
+def _flat(settings: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(settings, Mapping) and settings:
+        for name, value in settings.items():
+            yield from _flat(value, f"{key}.{name}" if key else str(name))
+    elif isinstance(settings, list) and settings and all(isinstance(each, Mapping) for each in settings):
+        for index, each in enumerate(settings):
+            yield from _flat(each, key if len(settings) == 1 else f"{key}[{index}]")
+    else:
+        text = settings if isinstance(settings, str) else json.dumps(settings, ensure_ascii=False, default=str)
+        yield key, shorten(text, 300)
 
 
 def _with_defaults(saved: dict[str, Any]) -> dict[str, Any]:

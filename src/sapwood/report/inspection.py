@@ -34,7 +34,7 @@ Stretch = tuple[str, Literal["trained", "context", "image"]]
 
 
 @dataclass(frozen=True)
-class _Shown:
+class Shown:
     """One branch of a sample row."""
 
     name: str
@@ -127,7 +127,7 @@ def _origin(result: RowResult) -> str:
     return printable(result.origin) + (" (truncated)" if result.status == "truncated" else "")
 
 
-def _branches(result: RowResult, prepared: Prepared) -> Iterator[_Shown]:
+def _branches(result: RowResult, prepared: Prepared) -> Iterator[Shown]:
     assert result.example is not None
     branches, tokenizer = result.example.tree.branches, prepared.renderer.tokenizer
     for index, branch in enumerate(islice(branches, _BRANCHES)):
@@ -136,14 +136,14 @@ def _branches(result: RowResult, prepared: Prepared) -> Iterator[_Shown]:
         facts += f"; the first {shared:,} are as above" if shared else ""
         if branch.weights is not None:
             facts += f"; weights {', '.join(f'{weight:g}' for weight in np.unique(branch.weights))}"
-        yield _Shown(_branch_name(prepared.kind, result.example, index), facts, _stretches(branch, shared, tokenizer))
+        yield Shown(_branch_name(prepared.kind, result.example, index), facts, stretches(branch, shared, tokenizer))
     for branch in result.example.teacher.branches if result.example.teacher else ():
-        yield _Shown("teacher", count(len(branch), "token"), _stretches(branch, 0, tokenizer))
+        yield Shown("teacher", count(len(branch), "token"), stretches(branch, 0, tokenizer))
 
 
-def _marked(stretches: list[Stretch], marks: tuple[str, str]) -> Text:
+def _marked(parts: list[Stretch], marks: tuple[str, str]) -> Text:
     text = Text()
-    for words, kind in stretches:
+    for words, kind in parts:
         for mark in marks if marks[0] == "⟦" else ():
             words = words.replace(mark, ascii(mark)[1:-1])  # so that a row's text cannot pass for a mark
         text.append(words.join(marks) if kind == "trained" else words, _STYLES[kind])
@@ -168,11 +168,11 @@ def _branch_name(kind: Kind, example: Example, index: int) -> str:
     return f"path {index + 1}" if len(example.tree.branches) > 1 else "sequence"
 
 
-def _stretches(branch: Branch, start: int, tokenizer: Any) -> list[Stretch]:
+def stretches(branch: Branch, start: int, tokenizer: Any, span: int = _SPAN) -> list[Stretch]:
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    stretches: list[Stretch] = []
+    found: list[Stretch] = []
     ids = branch.ids.tolist()
     kinds: list[bool | Image] = branch.trained.tolist()
     for image in branch.images:
@@ -180,17 +180,17 @@ def _stretches(branch: Branch, start: int, tokenizer: Any) -> list[Stretch]:
     for trained, flags in groupby(kinds[start:]):
         end = start + len(list(flags))
         if isinstance(trained, Image):
-            stretches.append((_image_words(trained), "image"))
+            found.append((_image_words(trained), "image"))
             start = end
             continue
         # Some tokenizers drop a leading space unless the token before it is decoded too.
         before = ids[max(0, start - 1) : start]
         lead, joined = decode(before), decode(before + ids[start:end])
-        words = _shorten(joined.removeprefix(lead) if joined.startswith(lead) else decode(ids[start:end]))
+        words = _shorten(joined.removeprefix(lead) if joined.startswith(lead) else decode(ids[start:end]), span)
         words = _SLOTS.sub(lambda run: f"<{run[0].count(SLOT_TOKEN)} slots>", printable(words, keep="\n"))
-        stretches.append((words, "trained" if trained else "context"))
+        found.append((words, "trained" if trained else "context"))
         start = end
-    return stretches
+    return found
 
 
 def _image_words(image: Image) -> str:
@@ -198,10 +198,10 @@ def _image_words(image: Image) -> str:
     return f"<image{name}, {image.size[0]}x{image.size[1]}, {count(image.stop - image.start, 'token')}>"
 
 
-def _shorten(words: str) -> str:
-    if len(words) <= _SPAN + 100:
+def _shorten(words: str, span: int) -> str:
+    if len(words) <= span + 100:
         return words
-    return f"{words[: _SPAN // 2]} [... {len(words) - _SPAN:,} characters ...] {words[-_SPAN // 2 :]}"
+    return f"{words[: span // 2]} [... {len(words) - span:,} characters ...] {words[-span // 2 :]}"
 
 
 def _lengths(table: Table) -> Indices:

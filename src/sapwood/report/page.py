@@ -1,8 +1,8 @@
 """report.html: one file with no script, which loads nothing."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,24 +13,27 @@ from jinja2 import Environment, PackageLoader, Template
 from markupsafe import Markup
 
 from sapwood import __version__
-from sapwood.data.wording import count
 from sapwood.errors import SapwoodError
 from sapwood.evaluation.figures import JUDGED
 from sapwood.report.charts import chart
+from sapwood.report.comparison import compare
 from sapwood.report.concerns import concerns
-from sapwood.report.figures import duration, figure, inert, size, title
-from sapwood.report.history import EVAL_PREFIX, History, Line
-from sapwood.report.ranking import ranking
+from sapwood.report.confusion import matrices
+from sapwood.report.figures import duration, figure, inert, shorten, size, title
+from sapwood.report.history import EVAL_PREFIX, History, Line, runs_in
 from sapwood.report.verdict import verdict
 from sapwood.runtime.files import atomic
 
 logger = logging.getLogger(__name__)
 
-MOST_RUNS = 10  # each has a colour in report.css
-CHARTS, DIFFERENCES = 9, 12  # beyond which they are folded away
+MOST_RUNS = 10  # that are drawn, since each has a colour in report.css. The table has them all.
+CHARTS = 9  # beyond which they are folded away
+REWARDS = "reward/"  # where each reward's own curve goes
 ORDER = (
-    *(*JUDGED, "reward_margin", "logprob_chosen", "logprob_rejected", "reward_chosen", "reward_rejected"),
-    *("reply_length", "kl", "entropy", "truncated", "no_signal", "grad_norm", "", "learning_rate"),
+    *("reward", REWARDS, *JUDGED, "teacher_divergence", "macro_f1", "turns", "tool_errors"),
+    *("reward_margin", "logprob_chosen", "logprob_rejected", "reward_chosen", "reward_rejected"),
+    *("reply_length", "kl", "effective_sample_size", "entropy", "truncated", "no_signal", "grad_norm"),
+    *("", "learning_rate"),
 )
 SPEED = ("tokens_per_second", "peak_memory", "mfu")
 UNCHARTED = ("seconds", "tokens", "replies")
@@ -47,11 +50,10 @@ class Card:
 
 def report(folders: Sequence[Path], to: Path | None) -> Path:
     """`sapwood report`. Returns the file that it wrote."""
-    folders = list({folder.expanduser().resolve(): folder.expanduser() for folder in folders}.values())
-    if len(folders) > MOST_RUNS:
-        raise SapwoodError(f"{len(folders)} runs are too many to tell apart on one chart. Name {MOST_RUNS} at most.")
-    runs = [History.read(folder) for folder in folders]
-    path = to.expanduser() if to else (folders[0] if len(runs) == 1 else Path()) / "report.html"
+    given = [folder.expanduser() for folder in folders]
+    paths = {run.resolve(): run for folder in given for run in runs_in(folder) or [folder]}
+    runs = [History.read(path) for path in paths.values()]
+    path = to.expanduser() if to else (given[0] if len(set(map(Path.resolve, given))) == 1 else Path()) / "report.html"
     if path.is_dir() or not path.parent.is_dir() or path.suffix not in (".html", ".htm"):
         raise SapwoodError(f"Cannot write the report to {path}. Give --to a .html file in a folder that exists.")
     for loss in (loss for run in runs for loss in run.losses):
@@ -61,33 +63,35 @@ def report(folders: Sequence[Path], to: Path | None) -> Path:
 
 
 def write(runs: Sequence[History], path: Path) -> None:
-    names = [run.name for run in runs]
-    names = [name if names.count(name) == 1 else str(run.folder) for name, run in zip(names, runs, strict=True)]
-    metrics = list(dict.fromkeys(name.removeprefix(EVAL_PREFIX) for run in runs for name in run.curves))
-    curves = _cards(runs, sorted((name for name in metrics if name not in (*SPEED, *UNCHARTED)), key=_prominence))
-    settings = [dict(_flat(run.settings)) for run in runs]
-    keys = dict.fromkeys(key for each in settings for key in each)
-    rows = {key: [each.get(key) for each in settings] for key in keys}
-    differences = [(key, row) for key, row in rows.items() if len(set(row)) > 1 and key != "output"]
-    # Two methods differ in every key that only one of them has, so those come last.
-    differences.sort(key=lambda each: None in each[1] and each[0].startswith(("method.", "rollout.")))
+    table = compare(runs)
+    order = [place.run for place in table.ranking.places][:MOST_RUNS]
+    drawn = [runs[index] for index in order]
+    metrics = list(dict.fromkeys(name.removeprefix(EVAL_PREFIX) for run in drawn for name in run.curves))
+    rewards = [name for name in metrics if name.startswith(REWARDS)]
+    rewards *= len(rewards) > 1  # a single one would repeat the sum
+    charted = (name for name in metrics if name not in (*SPEED, *UNCHARTED))
+    curves = _cards(drawn, sorted(charted, key=lambda name: _prominence(REWARDS if name in rewards else name)))
+    views = [_view(runs[index], table.names[index]) for index in order]
     html = _template().render(
         version=__version__,
-        runs=[_view(run, name) for run, name in zip(runs, names, strict=True)],
-        ranking=ranking(runs, names) if len(runs) > 1 else None,
-        curves=curves[:CHARTS],
-        more_curves=curves[CHARTS:],
-        speed_curves=_cards(runs, [name for name in SPEED if name in metrics]),
-        differences=differences[:DIFFERENCES],
-        more_differences=differences[DIFFERENCES:],
-        shared={key: row[0] for key, row in rows.items() if len(set(row)) == 1},
+        runs=views,
+        table=table if len(runs) > 1 else None,
+        curves=curves[: CHARTS + len(rewards)],
+        more_curves=curves[CHARTS + len(rewards) :],
+        speed_curves=_cards(drawn, [name for name in SPEED if name in metrics]),
+        has_one_data=all(view["data"] == views[0]["data"] for view in views),
+        shared={
+            key: value
+            for key, value in runs[0].flat_settings.items()
+            if all(run.flat_settings.get(key) == value for run in runs)
+        },
     )
     with atomic(path) as draft:
         draft.write_text(html, encoding="utf-8")
 
 
 def _prominence(metric: str) -> int:
-    """A metric that is not listed, such as a part of a reward or of a loss, comes just before the rate."""
+    """A metric that is not listed, such as a part of a loss, comes just before the rate."""
     return ORDER.index(metric if metric in ORDER else "")
 
 
@@ -105,20 +109,21 @@ def _template() -> Template:
 
 
 def _view(run: History, name: str) -> dict[str, Any]:
-    sources = run.setting("data.train")
-    paths = [_value(each.get("path")) for each in sources] if isinstance(sources, list) else [_value(sources)]
-    progress = f"Finished, {count(run.steps, 'step')}" if run.finished else f"Step {run.curves.step:,} of {run.steps:,}"
+    is_source = re.compile(r"data\.train(\[\d+\])?(\.path)?").fullmatch
     return {
         "name": name,
         "method": run.setting("method.name"),
         "model": run.setting("model.name"),
-        "sources": ", ".join(paths),
-        "progress": progress + (f", {run.curves.skipped:,} skipped" if run.curves.skipped else ""),
+        "sources": ", ".join(value for key, value in run.flat_settings.items() if is_source(key)),
+        "progress": run.progress,
+        "settings": run.flat_settings,
         "verdict": verdict(run),
         "concerns": concerns(run),
         "warnings": run.notes.warnings,
         "data": run.notes.data,
         "completions": _exchanges(*run.completions()),
+        "episodes": run.notes.episodes,
+        "matrices": matrices(run),
         "speed": dict(_speed(run)),
     }
 
@@ -159,14 +164,14 @@ def _exchanges(before: Sequence[Line], after: Sequence[Line]) -> list[dict[str, 
             # Two rows may differ only in their images, so a prompt's text is no key.
             key = index if recur else (side, line.get("origin", index))
             exchange = exchanges.setdefault(key, {"turns": _turns(line.get("prompt")), "completions": []})
-            exchange["completions"].append({**line, "side": side, "reply": _shorten(str(line["reply"]))})
+            exchange["completions"].append({**line, "side": side, "reply": shorten(str(line["reply"]), LONGEST_TEXT)})
     return list(exchanges.values())
 
 
 def _turns(prompt: Any) -> list[tuple[str, str]]:
     if not isinstance(prompt, list):
-        return [("", _shorten(str(prompt)))]
-    return [(str(turn.get("role", "")), _shorten(_content(turn.get("content")))) for turn in prompt[-4:]]
+        return [("", shorten(str(prompt), LONGEST_TEXT))]
+    return [(str(turn.get("role", "")), shorten(_content(turn.get("content")), LONGEST_TEXT)) for turn in prompt[-4:]]
 
 
 def _content(content: Any) -> str:
@@ -174,22 +179,3 @@ def _content(content: Any) -> str:
         parts = (part if isinstance(part, dict) else {"text": part} for part in content)
         return " ".join(str(part.get("text") or f"[{part.get('type', 'image')}]") for part in parts)
     return "" if content is None else str(content)
-
-
-def _shorten(text: str, most: int = LONGEST_TEXT) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
-
-
-def _flat(settings: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(settings, Mapping) and settings:
-        for name, value in settings.items():
-            yield from _flat(value, f"{key}.{name}" if key else str(name))
-    elif isinstance(settings, list) and settings and all(isinstance(each, Mapping) for each in settings):
-        for index, each in enumerate(settings):
-            yield from _flat(each, key if len(settings) == 1 else f"{key}[{index}]")
-    else:
-        yield key, _value(settings)
-
-
-def _value(value: Any) -> str:
-    return _shorten(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str), 300)

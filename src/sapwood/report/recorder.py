@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.report import inspection, page
+from sapwood.report.episodes import episodes
 from sapwood.report.history import History, Notes
 from sapwood.training.events import Callback, RunInfo
 
@@ -22,6 +23,7 @@ class Recorder(Callback):
     def __init__(self) -> None:
         self._run: History | None = None
         self._notes = Notes()
+        self._tokenizer: Any = None
         self._is_stale = False
         self._written = -math.inf
 
@@ -38,6 +40,7 @@ class Recorder(Callback):
         notes.plan["held_out_rows"] = len(plan.data.eval)
         notes.data = inspection.summary(plan.data)
         notes.write(plan.folder)
+        self._tokenizer = plan.data.renderer.tokenizer
         self._run = replace(History.read(plan.folder), notes=notes)
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
@@ -68,5 +71,6 @@ class Recorder(Callback):
     def _write(self) -> None:
         assert self._run is not None
         self._is_stale, self._written = False, time.monotonic()
+        self._notes.episodes = list(episodes(self._run.folder, self._tokenizer))
         self._notes.write(self._run.folder)
         page.write([self._run], self._run.folder / "report.html")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from sapwood.data.wording import count
 from sapwood.evaluation.figures import JUDGED
 from sapwood.report.changes import Change, Tone
-from sapwood.report.history import EVAL_PREFIX, History
+from sapwood.report.concerns import unused_latents
+from sapwood.report.history import EVAL_PREFIX, ZEROED, History
 
 HEADLINES = {"better": "improved", "worse": "got worse", "level": "barely changed"}
 
@@ -59,13 +60,25 @@ def _compared(run: History, changes: list[Change]) -> Verdict:
     if first.is_open:
         is_paired = first.difference and first.difference.is_paired
         sentences.append(f"That may be chance. {first.what_would_settle}" if is_paired else _without_rows(run, first))
+    elif first.metric == "loss" and run.setting("method.name") == "distill":
+        sentences.append(_distilled(run))
     elif first.tone == "better" and first.metric.endswith("loss"):
         sentences.append("Learning only the rows' format lowers a loss too; reward or eval.metrics judges the answers.")
     if run.best is not None and run.best != steps[-1] and (best := run.change(first.metric, int(steps[0]), run.best)):
         words = "may differ from the start only by chance" if best.is_open else HEADLINES[best.tone]
         sentences.append(f"The model in best/, of step {run.best:,}, {words}: {best}{_with_interval(best)}.")
     headline = "The result is not certain." if first.is_open else f"The model {HEADLINES[first.tone]} on eval data."
+    if any(unused_latents(run)):
+        headline += " Zeroing its latents costs nothing."
     return Verdict(first.tone, headline, " ".join(sentences), changes)
+
+
+def _distilled(run: History) -> str:
+    where = "the student's own" if run.setting("method.on_policy") == 1 else "the rows'"
+    return (
+        f"That is the divergence from the teacher on {where} completions, in nats a token. It says how alike the two "
+        "are; reward or eval.metrics judges the answers."
+    )
 
 
 def _with_interval(change: Change) -> str:
@@ -86,7 +99,7 @@ def _without_rows(run: History, change: Change) -> str:
 
 
 def _changes(run: History, prefix: str) -> list[Change]:
-    names = [name.removeprefix(prefix) for name in run.curves if name.startswith(prefix)]
+    names = [name.removeprefix(prefix) for name in run.curves if name.startswith(prefix) and ZEROED not in name]
     if len(parts := [name for name in names if name.startswith("reward/")]) == 1:
         names.remove(*parts)  # it would repeat the reward
     changes = []
