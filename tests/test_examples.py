@@ -4,7 +4,6 @@ import json
 import math
 import re
 import runpy
-import shlex
 import sys
 from pathlib import Path
 
@@ -18,7 +17,9 @@ from sapwood.config.load import from_arguments, read_file
 from sapwood.config.methods import METHODS
 from sapwood.config.overrides import merge
 from sapwood.config.root import Config
+from sapwood.config.sweep import combinations, settings_with_sweep, split_axes
 from sapwood.samples import sample_path
+from tests.support.pages import commands
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,7 +27,14 @@ LATENT = ("latent_sft", "vlpo")  # theirs need a vision model, and run in tests/
 EXAMPLES = [
     path for path in sorted(ROOT.glob("examples/*.yaml")) if from_arguments([str(path)]).method.name not in LATENT
 ]
-READERS = {"doctor": doctor_config, "eval": eval_config, "generate": generate_config}
+
+
+def train_config(arguments):
+    """The last of a sweep's, which are all checked."""
+    return combinations(*split_axes([settings_with_sweep(arguments)]))[-1].config
+
+
+READERS = {"train": train_config, "doctor": doctor_config, "eval": eval_config, "generate": generate_config}
 
 
 def test_every_method_has_an_example():
@@ -62,15 +70,6 @@ def test_the_samples_hold_out_other_rows_and_the_sums_are_right():
         sample_path("pair")
 
 
-def commands(text):
-    """The arguments of each whole `sapwood` command in a block of code."""
-    for block in re.findall(r"^```\w*\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        for line in block.replace("\\\n", " ").splitlines():
-            if found := re.search(r"(?:^|\| |-m |bin/)sapwood (.*)", line.strip()):
-                words = shlex.split(found[1], comments=True)
-                yield words[: next((i for i, word in enumerate(words) if word in (">", "|", "<", "&")), None)]
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_in_a_page_are_valid(page, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -78,7 +77,7 @@ def test_the_commands_in_a_page_are_valid(page, tmp_path, monkeypatch):
     text, group = page.read_text(encoding="utf-8"), typer.main.get_command(app)
     for name, *arguments in commands(text):
         parsed = group.commands[name].make_context(name, arguments).params
-        if settings := list(parsed.get("settings") or ()):
+        if (settings := list(parsed.get("settings") or ())) and not parsed.get("show_help"):
             if settings[0].endswith(".yaml") and not settings[0].startswith("examples/"):
                 settings[0] = str(stand_in)  # for the reader's own file
             config = READERS.get(name, from_arguments)(settings)

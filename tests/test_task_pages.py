@@ -1,0 +1,46 @@
+"""Runs the commands of the task pages, in order, on a tiny model and a few rows."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import sapwood
+from sapwood.cli import main
+from tests.support.pages import commands
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = ["fine-tune", "preference-tuning", "rl-with-your-reward", "sweeps"]
+SHORT = ["rollout.max_new_tokens=3"]
+SMALL = {"train": ["data.limit=10", "train.steps=1", "train.batch_size=2", "log.samples=0"], "generate": SHORT}
+SMALL["eval"] = ["data.limit=2", *SHORT]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_task_pages_commands_work(name, tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    text = (DOCS / f"{name}.md").read_text(encoding="utf-8")
+    assert text.split("\n\n")[1].startswith("```\nsapwood ")
+    for code, file in re.findall(r"^```\w+\n(# ([\w.-]+)\n.*?)^```", text, re.MULTILINE | re.DOTALL):
+        Path(file).write_text(code)
+    for command, *arguments in commands(re.sub(r"HuggingFaceTB/[\w.-]+", tiny_model, text)):
+        arguments = [re.sub(r"^data\.eval=(.*)", r"data.eval={path: '\1', rows: 2}", each) for each in arguments]
+        small = SMALL.get(command, []) + SHORT * any(each.startswith("rollout.") for each in arguments)
+        monkeypatch.setattr(sys, "argv", ["sapwood", command, *arguments, *small])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert ended.value.code == 0, (arguments, capsys.readouterr().err)
+    for path in re.findall(r"`(runs/[^`]+)`", text):
+        assert Path(path).exists(), path
+
+
+def test_the_rows_that_the_pages_show_are_read_whole(tiny_model):
+    text = "".join((DOCS / f"{name}.md").read_text(encoding="utf-8") for name in ("data", *PAGES))
+    rows = [
+        json.loads(line) for block in re.findall(r"```jsonl\n(.*?)```", text, re.DOTALL) for line in block.splitlines()
+    ]
+    assert len(rows) > 10
+    for row in rows:
+        assert [line["status"] for line in sapwood.inspect({"model": tiny_model, "data": [row]})] == ["ok"], row
