@@ -2,10 +2,11 @@
 
 import gc
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sapwood.config.root import Config
 from sapwood.config.sweep import SWEEP_FILE, Combination
@@ -24,6 +25,9 @@ from sapwood.runtime.functions import load_function
 from sapwood.training.events import Callback
 from sapwood.training.run import Run, run
 from sapwood.training.settings import check_trainable, output_folder
+
+MODELS = ("method.reference", "method.critic", "method.teacher")
+FUNCTIONS = ("method.loss", "method.advantage", "rollout.tools", "rollout.environment", "rollout.agent")
 
 
 def sweep(combinations: Sequence[Combination], train: Callable[[Config], Run]) -> Run:
@@ -98,13 +102,20 @@ def _check(name: str, config: Config) -> None:
             run(config, Callback(), check_only=True)
             if config.reward:
                 Rewards.load(config.reward, load_model=find, per_token=True)
-            for key, value in config.method or ():
-                if value and key in ("loss", "advantage"):
-                    load_function(value, f"method.{key}")
-                elif value and key in ("reference", "critic", "teacher") and value != "self" and "://" not in value:
-                    find(value)
+            for key, value in _named(config):
+                find(value) if key in MODELS else load_function(value, key)
     except SapwoodError as error:
         raise type(error)(f"In the sweep's run {name}: {error}") from error
+
+
+def _named(config: Config) -> Iterator[tuple[str, Any]]:
+    """The models and the functions that a run loads only as it starts. A teacher may be a server, or the student."""
+    for key in (*MODELS, *FUNCTIONS):
+        section, name = key.split(".")
+        value = getattr(getattr(config, section), name, None)
+        for each in value if isinstance(value, tuple) else [value]:
+            if each and each != "self" and "://" not in str(each):
+                yield key, each
 
 
 def _mark(folder: Path, combinations: Sequence[Combination]) -> None:

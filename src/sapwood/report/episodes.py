@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from sapwood.data.wording import count
-from sapwood.report.figures import figure, is_number
-from sapwood.report.history import Line, sampled
+from sapwood.report.figures import figure, is_number, shorten
+from sapwood.report.history import Line, sampled, text_of
 from sapwood.report.inspection import Shown, stretches
 from sapwood.trees.tree import Branch, common_prefix
 
@@ -51,7 +51,7 @@ def _shown(group: Sequence[Line], tokenizer: Any) -> dict[str, Any]:
     shared = min(min(common_prefix(lead.symbols, each.symbols), each.prompt_length) for tree in trees for each in tree)
     sides = [
         {"name": name, "facts": ", ".join(_facts(line)), "more": max(0, len(tree) - MOST_BRANCHES)}
-        | {"branches": list(map(asdict, _branches(tree[:MOST_BRANCHES], shared, tokenizer)))}
+        | {"branches": list(map(asdict, _branches(tree[:MOST_BRANCHES], shared, tokenizer))), "ending": _ending(line)}
         for name, line, tree in zip(names, pair, trees, strict=False)
     ]
     return {
@@ -69,6 +69,12 @@ def _branches(tree: Sequence[Branch], shared: int, tokenizer: Any) -> Iterator[S
         facts += f"; the first {start:,} are as in path {forks.index(max(forks)) + 1}" if index and start else ""
         name = f"path {index + 1}" if len(tree) > 1 else ""
         yield Shown(name, facts, stretches(branch, start, tokenizer, LONGEST_STRETCH))
+
+
+def _ending(line: Line) -> str:
+    """What came after the model's last turn, and so is in none of its sequences."""
+    last = takewhile(lambda message: message.get("role") != "assistant", reversed(line.get("messages") or []))
+    return shorten("\n".join(text_of(message.get("content")) for message in reversed([*last])), LONGEST_STRETCH)
 
 
 def _facts(line: Line) -> Iterator[str]:

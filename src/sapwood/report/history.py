@@ -276,6 +276,14 @@ def sampled(folder: Path, *, backwards: bool = False) -> Iterator[Line]:
             yield from _completions(_backwards(text) if backwards else iter(text.readline, b""))
 
 
+def text_of(content: Any) -> str:
+    """Of a message."""
+    if isinstance(content, list):
+        parts = (part if isinstance(part, dict) else {"text": part} for part in content)
+        return " ".join(str(part.get("text") or f"[{part.get('type', 'image')}]") for part in parts)
+    return "" if content is None else str(content)
+
+
 def _flat(settings: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(settings, Mapping) and settings:
         for name, value in settings.items():

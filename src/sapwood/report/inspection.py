@@ -1,7 +1,8 @@
 """What `sapwood inspect` shows: the rows as the model would see them, and what would be trained."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from itertools import groupby, islice
 from pathlib import Path
@@ -11,11 +12,13 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
 from sapwood.data.records import Example, Kind
 from sapwood.data.store import DROPPED
 from sapwood.data.table import Indices, RowResult, Table
 from sapwood.data.wording import count, printable
+from sapwood.errors import SapwoodError
 from sapwood.report.spans import picture
 from sapwood.trees.tree import Branch, Image, common_prefix
 from sapwood.trees.visibility import SLOT_TOKEN
@@ -23,6 +26,7 @@ from sapwood.trees.visibility import SLOT_TOKEN
 _SAMPLES = 3
 _BRANCHES = 4
 _SPAN = 600  # characters of one trained or untrained stretch, beyond which its middle is left out
+_LONGEST_OPENING = 20_000  # characters of an episode's first prompt
 _BINS = 10
 _BAR = 40
 _TRAINED = "bold green"
@@ -52,18 +56,39 @@ def summary(prepared: Prepared) -> dict[str, Any]:
     return {"kind": prepared.kind, "totals": prepared.totals(), "lengths": _bins(_lengths(table)), "rows": rows}
 
 
-def json_rows(prepared: Prepared) -> Iterator[dict[str, Any]]:
+def json_rows(prepared: Prepared, config: Config | None = None) -> Iterator[dict[str, Any]]:
     """One object for each training input row, in file order."""
-    for result in prepared.rows():
-        branches = result.example.tree.branches if result.example else ()
-        sequences = [{"ids": b.ids.tolist(), "trained": b.trained.astype(int).tolist()} for b in branches]
-        yield {"row": result.row, "status": result.status, "reason": result.reason, "sequences": sequences}
+    with _first_prompts(prepared, config) as first_prompt:
+        for result in prepared.rows():
+            branches = result.example.tree.branches if result.example else ()
+            branches = (opening,) if result.example and (opening := first_prompt(result.example)) else branches
+            sequences = [{"ids": b.ids.tolist(), "trained": b.trained.astype(int).tolist()} for b in branches]
+            yield {"row": result.row, "status": result.status, "reason": result.reason, "sequences": sequences}
 
 
-def show(prepared: Prepared, console: Console) -> None:
+@contextmanager
+def _first_prompts(prepared: Prepared, config: Config | None) -> Iterator[Callable[[Example], Branch | None]]:
+    """Gives what opens a row's episode, which has the tools and the environment's text that the row itself lacks."""
+    if not (config and config.rollout.has_episodes) or config.rollout.agent:
+        yield lambda example: None
+        return
+    from sapwood.episodes.player import Player  # rows of any other kind need no model code
+    from sapwood.episodes.user_code import SetupFailure
+
+    def first_prompt(example: Example) -> Branch | None:
+        try:
+            return player.first_prompt(example)
+        except SetupFailure as error:
+            raise SapwoodError(printable(f"{example.origin}: {str(error).rstrip('.')}.")) from error
+
+    with closing(Player(config, prepared.renderer, prepared.max_length)) as player:
+        yield first_prompt
+
+
+def show(prepared: Prepared, console: Console, config: Config | None = None) -> None:
     """Prints sample rows, a histogram of lengths, every truncated or dropped row, and then the totals."""
     plain = not console.encoding.startswith("utf")
-    for line in _lines(prepared, marks=("[[", "]]") if plain else ("⟦", "⟧"), block="#" if plain else "█"):
+    for line in _lines(prepared, config, marks=("[[", "]]") if plain else ("⟦", "⟧"), block="#" if plain else "█"):
         if plain:
             line = Text().join(_encodable(piece, console.encoding) for piece in _pieces(line))
         # Text objects are never read as markup, and rewrapping would change the whitespace on show.
@@ -79,10 +104,13 @@ def _encodable(piece: Text, encoding: str) -> Text:
     return Text(piece.plain.encode(encoding, "backslashreplace").decode(encoding), style)
 
 
-def _lines(prepared: Prepared, marks: tuple[str, str], block: str) -> Iterator[Text]:
+def _lines(prepared: Prepared, config: Config | None, marks: tuple[str, str], block: str) -> Iterator[Text]:
     table = prepared.train.table
     if len(table.units):
-        if prepared.kind == "prompts":
+        if config and config.rollout.has_episodes:
+            yield from _opening(prepared, config, marks)
+            yield _heading("Sample rows, as they are before their episodes begin")
+        elif prepared.kind == "prompts":
             yield _heading("Sample prompts, each up to where the model's completion begins")
         else:
             yield _heading("Sample rows; trained tokens are ").append("like this".join(marks), _TRAINED)
@@ -99,6 +127,20 @@ def _lines(prepared: Prepared, marks: tuple[str, str], block: str) -> Iterator[T
         yield from _troubled(prepared.eval.table, "Truncated and dropped eval rows")
     yield _heading("Totals")
     yield from map(Text, prepared.totals())
+
+
+def _opening(prepared: Prepared, config: Config, marks: tuple[str, str]) -> Iterator[Text]:
+    example = next(_samples(prepared.train.table)).example
+    assert example is not None
+    with _first_prompts(prepared, config) as first_prompt:
+        branch = first_prompt(example)
+    yield _heading("The first prompt of an episode, with its tools")
+    if branch is None:
+        yield Text("rollout.agent writes its own prompts. A run's report shows them.")
+    else:
+        yield Text(f"{printable(example.origin)}: {count(len(branch), 'token')}", "cyan")
+        yield _marked(stretches(branch, 0, prepared.renderer.tokenizer, _LONGEST_OPENING), marks)
+    yield Text()
 
 
 def _heading(words: str) -> Text:

@@ -20,7 +20,7 @@ from sapwood.report.comparison import compare
 from sapwood.report.concerns import concerns
 from sapwood.report.confusion import matrices
 from sapwood.report.figures import duration, figure, inert, shorten, size, title
-from sapwood.report.history import EVAL_PREFIX, History, Line, runs_in
+from sapwood.report.history import EVAL_PREFIX, History, Line, runs_in, text_of
 from sapwood.report.verdict import verdict
 from sapwood.runtime.files import atomic
 
@@ -171,11 +171,4 @@ def _exchanges(before: Sequence[Line], after: Sequence[Line]) -> list[dict[str, 
 def _turns(prompt: Any) -> list[tuple[str, str]]:
     if not isinstance(prompt, list):
         return [("", shorten(str(prompt), LONGEST_TEXT))]
-    return [(str(turn.get("role", "")), shorten(_content(turn.get("content")), LONGEST_TEXT)) for turn in prompt[-4:]]
-
-
-def _content(content: Any) -> str:
-    if isinstance(content, list):
-        parts = (part if isinstance(part, dict) else {"text": part} for part in content)
-        return " ".join(str(part.get("text") or f"[{part.get('type', 'image')}]") for part in parts)
-    return "" if content is None else str(content)
+    return [(str(turn.get("role", "")), shorten(text_of(turn.get("content")), LONGEST_TEXT)) for turn in prompt[-4:]]

@@ -39,8 +39,10 @@ class Recorder(Callback):
         notes.plan = {key: getattr(plan, key) for key in ("parameters", "memory", "device", "processes")}
         notes.plan["held_out_rows"] = len(plan.data.eval)
         notes.data = inspection.summary(plan.data)
+        if plan.config.rollout.has_episodes:  # a row lacks its tools, and the episodes show what the model saw
+            notes.data["rows"] = []
         notes.write(plan.folder)
-        self._tokenizer = plan.data.renderer.tokenizer
+        self._tokenizer = plan.data.renderer.tokenizer if plan.config.rollout.has_episodes else None
         self._run = replace(History.read(plan.folder), notes=notes)
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
@@ -71,6 +73,7 @@ class Recorder(Callback):
     def _write(self) -> None:
         assert self._run is not None
         self._is_stale, self._written = False, time.monotonic()
-        self._notes.episodes = list(episodes(self._run.folder, self._tokenizer))
+        if self._tokenizer is not None:
+            self._notes.episodes = [*episodes(self._run.folder, self._tokenizer)]
         self._notes.write(self._run.folder)
         page.write([self._run], self._run.folder / "report.html")
