@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import sapwood
@@ -31,7 +33,7 @@ def test_the_report_marks_the_sampled_tokens_of_a_groups_best_and_worst_episode(
             assert f"{name} reward {line['reward']:.3g}, {line['turns']} turns" in report.text
             assert all(turn["content"] in report.text for turn in line["messages"] if turn["role"] == "user")
             expected += [turn["content"] for turn in line["messages"] if turn["role"] == "assistant"]
-    assert [text.removesuffix("<|im_end|>") for text in report.marked[1:]] == list(map(inert, expected))
+    assert [re.sub(r"<\|\w+\|>", "", text) for text in report.marked[1:]] == list(map(inert, expected))
     written = (run.output / "report.html").read_bytes()
     assert page.report([run.output], None).read_bytes() == written
 
