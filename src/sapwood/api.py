@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,6 +18,7 @@ from sapwood.config.overrides import explicit, merge
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.config.section import Section
+from sapwood.config.sweep import combinations, split_axes
 from sapwood.errors import SapwoodError, memory_errors_explained
 from sapwood.hub.loaded import MODELS_FOLDER, with_loaded_model_stored
 from sapwood.runtime.heap import importing
@@ -33,10 +35,21 @@ def train(config: Settings, callbacks: "Iterable[UserCallback]" = ()) -> "Run":
     """Trains as `sapwood train` does. The same call again resumes.
 
     A callback is a `TrainerCallback`, or a function of each line of metrics.jsonl that may return True to stop the run.
+    Lists of values make a sweep, whose runs are in the result's `runs`.
     """
-    settings = _as_dict(config, "train")
+    raw = read_file(Path(config)) if isinstance(config, str | os.PathLike) else config
+    single, axes = split_axes([raw]) if isinstance(raw, Mapping) else (raw, {})
+    settings = _as_dict(single, "train")
     output = settings.get("output")
     models = Path(output).expanduser().parent / "models" if isinstance(output, str | os.PathLike) else MODELS_FOLDER
+    if axes:
+        runs = combinations(with_loaded_model_stored(settings, models), axes)
+        with importing():
+            from sapwood.sweep import sweep
+            from sapwood.training.events import checked_callbacks
+
+        with default_modes():
+            return sweep(runs, partial(train, callbacks=checked_callbacks(callbacks)))
     checked = config if isinstance(config, Config) else Config(**with_loaded_model_stored(settings, models))
     with importing():
         from sapwood.report.callbacks import reporting
@@ -59,7 +72,7 @@ def inspect(config: Settings) -> Lines:
         from sapwood.report.terminal import terminal
 
         with terminal():
-            return list(inspection.json_rows(prepare_data(checked, allow_empty=True)))
+            return list(inspection.json_rows(prepare_data(checked, allow_empty=True), checked))
 
 
 def score(config: Settings) -> Lines:

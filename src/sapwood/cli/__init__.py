@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sapwood
+from sapwood.cli import cache
 from sapwood.errors import memory_errors_explained
 from sapwood.report.figures import inert
 from sapwood.runtime.heap import importing, owning_the_process
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from sapwood.config.root import Config
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(cache.app, name="cache")
 
 Settings = Annotated[
     list[str] | None,
@@ -42,20 +44,33 @@ def options(version: Annotated[bool, typer.Option("--version", help="Print the v
         raise typer.Exit
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
-def train(settings: Settings = None) -> None:
+@app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
+def train(
+    context: typer.Context,
+    settings: Settings = None,
+    show_help: Annotated[bool, typer.Option("--help", help="Show this, or the settings of a method.")] = False,
+) -> None:
     """Train a model. The same command again resumes.
 
     \b
     sapwood train method=dpo model=org/model data=pairs.jsonl output=runs/first
     sapwood train run.yaml train.steps=4 method.beta=0.05
+    sapwood train run.yaml "train.learning_rate=[1e-5,1e-4]"
     """
+    from sapwood.config.sweep import settings_with_sweep
+
+    if show_help:
+        from sapwood.cli.help import train_help
+        from sapwood.report.stdout import write_text
+
+        return write_text(train_help(context.get_help(), settings or []) + "\n")
     if flags := [argument for argument in settings or () if argument.startswith("-") and not Path(argument).is_file()]:
         from sapwood.config.explain import explain_flag
 
         method = next((each.removeprefix("method=") for each in settings or () if each.startswith("method=")), "")
         raise sapwood.SapwoodError(explain_flag(flags[0], list(sapwood.Config.known_keys(method))))
-    sapwood.train(_config(settings))
+    sapwood.train(settings_with_sweep(settings or []))
+    return None
 
 
 @app.command()
@@ -76,9 +91,9 @@ def inspect(settings: Settings = None, as_json: AsJson = False) -> None:
     with terminal():
         data = prepare_data(config, allow_empty=True)
         if as_json:
-            _print_json(inspection.json_rows(data))
+            _print_json(inspection.json_rows(data, config))
         else:
-            inspection.show(data, Console())
+            inspection.show(data, Console(), config)
 
 
 @app.command()
@@ -191,7 +206,7 @@ def export(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run's folder, or several to compare.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run, several to compare, or a sweep.")],
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="The file to write.")] = None,
 ) -> None:
     """Write a run's report.html, or compare runs in ./report.html.

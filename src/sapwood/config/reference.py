@@ -1,14 +1,13 @@
 """Writes the settings reference from the fields' own descriptions: `python -m sapwood.config.reference`."""
 
-import json
 from collections.abc import Iterator
-from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, ImageBudget, Reading, Source
 from sapwood.config.evaluation import EvalSettings
+from sapwood.config.fields import default_of, meaning_of
 from sapwood.config.inference import GenerateConfig
 from sapwood.config.log import LogSettings
 from sapwood.config.methods import METHODS
@@ -75,12 +74,8 @@ def _method_table() -> Iterator[str]:
 
 
 def _cells(key: str, field: FieldInfo) -> str:
-    value = field.get_default(call_default_factory=True)
-    default = "required" if field.is_required() else f"`{json.dumps(value, default=lambda section: {})}`"
-    literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
-    choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
-    meaning = " ".join(str(field.description).split()) + (f" One of {', '.join(choices)}." if choices else "")
-    return f"`{field.alias or key}` | {default.replace(chr(34), '')} | {meaning}"
+    default = default_of(field)
+    return f"`{field.alias or key}` | {'required' if default is None else f'`{default}`'} | {meaning_of(field)}"
 
 
 if __name__ == "__main__":
