@@ -29,6 +29,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.private, self.requests, self.pauses = {}, {}, [], []
         self.commit, self.earlier = COMMIT, {}
+        self.branches = {}  # the files of each repository and branch but main
         self.fault = lambda request: None  # the status to answer with, if not the right one
 
     def add(self, name, folder):
@@ -114,12 +115,17 @@ class Handler(BaseHTTPRequestHandler):
                 {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]
             ]
             return self.reply({"files": files})
-        if found := re.match(r"/api/models/(.+)/commit/", self.path):
+        if found := re.match(r"/api/models/(.+)/branch/(.+)", self.path):
+            if (branch := (found[1], unquote(found[2]))) in hub.branches or branch[1] == "main":
+                return self.reply(status=409)
+            hub.branches[branch] = dict(hub.files[found[1]])
+        if found := re.match(r"/api/models/(.+)/commit/(.+)", self.path):
+            files = hub.files[found[1]] if found[2] == "main" else hub.branches[found[1], unquote(found[2])]
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
-                    hub.files[found[1]][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
                 elif line["key"] == "deletedFile":
-                    del hub.files[found[1]][line["value"]["path"]]
+                    del files[line["value"]["path"]]
             return self.reply({"commitUrl": f"{hub.url}/{found[1]}/commit/{COMMIT}", "commitOid": COMMIT})
         return self.reply()
 
@@ -128,8 +134,8 @@ class Handler(BaseHTTPRequestHandler):
             return None
         hub, path = self.server, re.sub("^(/api)?(/models|/datasets)?", "", unquote(self.path.partition("?")[0]))
         name, (action, revision, file) = "/".join(path.split("/")[1:3]), [*path.split("/", 5)[3:], "", "", ""][:3]
-        commit = hub.commit if revision in ("", "main") else revision
-        files = hub.earlier.get(commit, hub.files).get(name)
+        commit = hub.commit if revision in ("", "main") or (name, revision) in hub.branches else revision
+        files = hub.branches.get((name, revision), hub.earlier.get(commit, hub.files).get(name))
         if name == "me/gated":
             return self.reply(status=403, X_Error_Code="GatedRepo")
         if files is None:

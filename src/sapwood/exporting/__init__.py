@@ -1,4 +1,4 @@
-"""Writes a standalone model, checks it against the trained one, and on request pushes it to the Hub."""
+"""Writes a standalone model, as safetensors or GGUF, checks it against the trained one, and pushes it to the Hub."""
 
 from sapwood.exporting.export import export
 

@@ -34,7 +34,7 @@ def model_card(
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {title}",
-        f"`{_without_paths(start)}`, {story} by Sapwood. {check}",
+        f"`{_without_paths(start)}`, {story} by Sapwood. {check}".rstrip(),
         _eval_table([line for line in metrics if is_eval(line)]),
         f"## Settings\n\n```yaml\n{yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)}```",
     ]

@@ -1,52 +1,100 @@
-"""`sapwood export --push`. One commit replaces the repository's model, and names no folder of this machine."""
+"""Pushes an export, or a run as it ends. One commit replaces the model, and names no folder of this machine."""
 
 import json
 import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, RepoUrl
 
+from sapwood.config.push import PushSettings
 from sapwood.errors import SapwoodError, first_line
-from sapwood.exporting.card import is_local_path
+from sapwood.exporting.card import is_local_path, model_card
+from sapwood.exporting.gguf_model import FILE as GGUF_FILE
 from sapwood.hub.repository import find
-from sapwood.hub.source import ADAPTER_CONFIG, BASE_FILE
+from sapwood.hub.source import ADAPTER_CONFIG, BASE_FILE, resolve
+from sapwood.runtime.saved_model import CHECKSUMS
+from sapwood.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-# What transformers and peft read. Left by an earlier push, any of these could be loaded in place of a new file.
+# What transformers, peft and Ollama read. Left by an earlier push, any of these could be loaded in place of a new file.
 LOADED = (
     *("config.json", "generation_config.json", "model*.safetensors*", "pytorch_model*.bin*"),
     *(ADAPTER_CONFIG, "adapter_model.*", BASE_FILE),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*", "*processor_config.json"),
+    "Modelfile",
 )
 TEMPLATES = "additional_chat_templates"
 
 
-def push_folder(folder: Path, name: str, public: bool) -> str:
-    """Returns a sentence that says where the model is, and who can see it."""
-    files = {path.relative_to(folder).as_posix(): _published(path) for path in folder.rglob("*") if path.is_file()}
+def open_repository(target: PushSettings) -> None:
+    """Before a run starts, so that it does not train for hours and then find that it may not push."""
+    with _explained(f"Cannot push to {target.repo}", "or remove push"):
+        _open(HfApi(), target)
+
+
+def push_run(output: Path, target: PushSettings) -> str:
+    """A finished run's `model/` as it is, so an adapter stays one, with a model card."""
+    run = RunFolder(output)
+    origin = resolve(str(run.model))
+    library = "peft" if origin.adapter else "transformers"
+    card = model_card(target.repo.rpartition("/")[2], origin, run.settings(), run.metrics(), "", library)
+    with _explained(f"The run is whole in {output}, but pushing it to {target.repo} failed", "and run it again"):
+        return _push(_files(run.model) | {"README.md": card.encode()}, target)
+
+
+def push_folder(folder: Path, target: PushSettings) -> str:
+    failure = f"The export is whole in {folder}, but pushing it to {target.repo} failed"
+    with _explained(failure, "and export again with another --to"):
+        return _push(_files(folder), target)
+
+
+@contextmanager
+def _explained(failure: str, remedy: str) -> Iterator[None]:
     try:
-        api = HfApi()
-        url = api.create_repo(name, private=not public, exist_ok=True)
-        found = api.model_info(url.repo_id)
-        if not (found.private or public):
-            logger.warning("%s exists and is public, so anyone can download this model once it is pushed.", name)
-        if found.private and public:
-            logger.warning("%s exists and is private, which --public does not change. Change it on the Hub.", name)
-        stale = sorted(filter(_is_loaded, {file.rfilename for file in found.siblings or ()} - files.keys()))
-        changes: list[CommitOperation] = [CommitOperationDelete(file) for file in stale]
-        changes += [CommitOperationAdd(*file) for file in sorted(files.items())]
-        api.create_commit(url.repo_id, changes, commit_message="Export from Sapwood")
+        yield
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise SapwoodError(
-            f"The export is whole in {folder}, but pushing it to {name} failed: {first_line(error)}. "
-            "Check the connection and `hf auth login`, and export again with another --to."
+            f"{failure}: {first_line(error)}. Check the connection and `hf auth login`, {remedy}."
         ) from error
+
+
+def _open(api: HfApi, target: PushSettings) -> tuple[RepoUrl, ModelInfo]:
+    url = api.create_repo(target.repo, private=not target.public, exist_ok=True)
+    if target.branch:
+        api.create_branch(url.repo_id, branch=target.branch, exist_ok=True)
+    found = api.model_info(url.repo_id, revision=target.branch)
+    if not (found.private or target.public):
+        logger.warning("%s exists and is public, so anyone can download this model once it is pushed.", target.repo)
+    if found.private and target.public:
+        logger.warning("%s exists and is private, which pushing does not change. Change it on the Hub.", target.repo)
+    return url, found
+
+
+def _push(files: Mapping[str, Path | bytes], target: PushSettings) -> str:
+    """Returns a sentence that says where the model is, and who can see it."""
+    api = HfApi()
+    url, found = _open(api, target)
+    # A GGUF takes the place of no file that transformers loads.
+    earlier = {file.rfilename for file in found.siblings or ()} if GGUF_FILE not in files else set()
+    stale = sorted(filter(_is_loaded, earlier - files.keys()))
+    changes: list[CommitOperation] = [CommitOperationDelete(file) for file in stale]
+    changes += [CommitOperationAdd(*file) for file in sorted(files.items())]
+    api.create_commit(url.repo_id, changes, commit_message="Export from Sapwood", revision=target.branch)
     find.cache_clear()
-    return f"Pushed to {url}, which is {'private' if found.private else 'public'}."
+    where = f"the branch {target.branch} of {url}" if target.branch else url
+    return f"Pushed to {where}, which is {'private' if found.private else 'public'}."
+
+
+def _files(folder: Path) -> dict[str, Path | bytes]:
+    """Without a run's checksums, which a config would no longer match once its paths are taken out."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != CHECKSUMS)
+    return {path.relative_to(folder).as_posix(): _published(path) for path in paths}
 
 
 def _is_loaded(file: str) -> bool:
@@ -64,7 +112,7 @@ def _published(path: Path) -> Path | bytes:
         cleaned |= {"name": None, "revision": None, "config": None}
         logger.warning(
             "The adapter's base or its config is on this machine only, so the pushed adapter names no base, and "
-            "whoever loads it must. To push a model that stands alone, leave out --adapter-only."
+            "whoever loads it must. To push a model that stands alone, use `sapwood export` with no --adapter-only."
         )
     return path if cleaned == content else json.dumps(cleaned, indent=2).encode()
 

@@ -24,6 +24,7 @@ from sapwood.runtime.files import atomic
 from sapwood.runtime.saved_model import set_aside_users_files, write_checksums
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+SENTENCEPIECE = "tokenizer.model"
 
 
 def save_model(
@@ -64,6 +65,9 @@ def write_model(
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
     tokenizer.save_pretrained(folder)
+    # transformers no longer saves SentencePiece's file, and Ollama's import takes a tokenizer without it for another.
+    if (pieces := Path(getattr(tokenizer, "vocab_file", None) or "")).name == SENTENCEPIECE and pieces.is_file():
+        shutil.copyfile(pieces, folder / SENTENCEPIECE)
     _copy_processor(model, folder)
 
 

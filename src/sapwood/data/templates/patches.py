@@ -92,13 +92,14 @@ TEXT_AS_PARTS = TemplatePatch(
 {%- endif %}"""),
 )
 
+# It calls no `dict`, which llama.cpp's Jinja lacks, since a system prompt brings this into a GGUF's template.
 SYSTEM_IN_USER_TURN = TemplatePatch(
     "system",
     _each_message(r"""
 {%- if loop.index0 == 1 and message.role == 'user' and messages[0].role == 'system' %}
     {%- set adapted.messages = [] %}
     {%- if messages[0].content %}
-        {%- set message = dict(message, content=messages[0].content + '\n\n' + message.content) %}
+        {%- set message = {'role': 'user', 'content': messages[0].content + '\n\n' + message.content} %}
     {%- endif %}
 {%- endif %}"""),
     "The chat template has no system turn, so the system message opens the first user turn.",
