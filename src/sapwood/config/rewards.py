@@ -4,10 +4,21 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_serializer, field_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
+from sapwood.config.model import ModelSettings
 from sapwood.config.section import Section
 from sapwood.errors import suggest
 
@@ -19,6 +30,9 @@ ANSWER_COLUMNS = (
     *("reward_model.ground_truth", "reference_answer", "expected_answer"),
 )
 """Where a row's right answer is looked for, in order."""
+
+JUDGE_KEY = "SAPWOOD_JUDGE_KEY"
+"""The environment variable with the key of a judge's endpoint."""
 
 Tag = Annotated[str, Field(min_length=1)]
 
@@ -56,12 +70,70 @@ class LengthOptions(Section):
     """How many tokens a completion may have before each further one costs 1."""
 
 
+class JudgeSettings(Section):
+    short_form = "model"
+
+    model: ModelSettings
+    """A Hub id, a folder or a run, with any keys of `model`. With `url`, the name that the endpoint has for it."""
+    url: str | None = None
+    """The base URL of an OpenAI-compatible endpoint. Any key is read from `SAPWOOD_JUDGE_KEY`."""
+    rubric: str = Field("The answer is correct, does what the prompt asks, and is clear.", min_length=1)
+    """What makes an answer good: text, or a `.txt` or `.md` file."""
+    column: str | None = Field(None, min_length=1)
+    """A column of right answers to show the judge."""
+    concurrency: int = Field(8, gt=0, le=1024)
+    """The most requests that each process has at the endpoint at once."""
+    max_new_tokens: int = Field(1024, gt=0)
+    """The most tokens that the endpoint may write for a verdict, with its reasoning."""
+    temperature: float | None = Field(0.0, ge=0)
+    """Of the endpoint. Null leaves it to the server, as some reasoning models demand."""
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "")
+        if url is not None and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
+            raise ValueError("it needs an HTTP address, such as http://127.0.0.1:8000/v1")
+        if "@" in parts.netloc or parts.query:
+            raise ValueError(f"it is saved with the run, so it takes no password or query. Put a key in {JUDGE_KEY}")
+        return url
+
+    @field_validator("rubric", mode="before")
+    @classmethod
+    def _read_rubric(cls, rubric: Any) -> Any:
+        """A run records the text, so that a resume notices a change to the file."""
+        if isinstance(rubric, dict):
+            raise ValueError("YAML read it as a mapping. Quote it, or put it in a .txt file")
+        if not (isinstance(rubric, os.PathLike) or re.fullmatch(r"\S+\.(txt|md)", str(rubric))):
+            return rubric
+        try:
+            return Path(rubric).expanduser().read_text(encoding="utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"{rubric} cannot be read as UTF-8 text. Check the file") from error
+
+    @model_validator(mode="after")
+    def _local_or_not(self) -> Self:
+        if self.url:
+            self.model.refuse_changed(
+                *ModelSettings.model_fields.keys() - {"name"}, because="the server runs the judge"
+            )
+        else:
+            self.refuse_changed("concurrency", "max_new_tokens", "temperature", because="the judge has no url")
+        return self
+
+
+class JudgeRewardOptions(JudgeSettings):
+    compare: bool = False
+    """For `llm_judge`, scores a completion by its share of wins against the others for its prompt."""
+
+
 BUILT_IN_OPTIONS: dict[str, type[Section]] = {
     "exact_match": ExactMatchOptions,
     "number": ReferenceOptions,
     "regex": RegexOptions,
     "length": LengthOptions,
     "math_verify": ReferenceOptions,
+    "llm_judge": JudgeRewardOptions,
 }
 
 

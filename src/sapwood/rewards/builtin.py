@@ -14,9 +14,10 @@ from sapwood.data.readers.rows import column_key
 from sapwood.errors import SapwoodError
 from sapwood.rewards.answers import after_reasoning, completion_text, final_number, marked_answer, without_text_commands
 from sapwood.rewards.batch import Text
+from sapwood.rewards.judge import JudgeReward
 from sapwood.rewards.symbolic import SymbolicJudge
 
-Judge = Callable[[str, str], bool | None]
+Agreement = Callable[[str, str], bool | None]
 """Whether an answer agrees with a reference, or None when that cannot be told."""
 
 
@@ -24,7 +25,7 @@ Judge = Callable[[str, str], bool | None]
 class AgainstReference:
     """1 when the answer agrees with the row's reference, else 0; None where the row has no usable one."""
 
-    judge: Judge
+    judge: Agreement
     column: str | None
     reasoning_tags: Sequence[str] | None = None
 
@@ -104,5 +105,6 @@ BUILT_INS: dict[str, Callable[..., Callable[..., Any]]] = {
     "regex": lambda pattern: partial(_regex, pattern=re.compile(pattern)),
     "length": lambda allowance: partial(_length, allowance=allowance),
     "math_verify": lambda **options: AgainstReference(SymbolicJudge(), **options),
+    "llm_judge": JudgeReward,
 }
 """Makes each built-in from the options that `config.rewards` declares for it."""

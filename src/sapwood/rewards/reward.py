@@ -18,6 +18,7 @@ from sapwood.rewards.awaiting import Job
 from sapwood.rewards.batch import RewardBatch
 from sapwood.rewards.builtin import AgainstReference
 from sapwood.rewards.deadline import call_within
+from sapwood.rewards.judge import JudgeReward
 from sapwood.runtime.functions import describe_failure
 
 Score = float | list[float] | None
@@ -36,6 +37,8 @@ class Reward:
 
     def check(self, columns: Collection[str]) -> None:
         """Fails unless every argument that the function needs can be given."""
+        if isinstance(self.function, JudgeReward):
+            return self.function.judge.check(columns)
         present = f"The data has: {', '.join(sorted(columns)) or 'no columns'}."
         if isinstance(self.function, AgainstReference) and not self.function.among(columns):
             wanted = " or ".join(map(repr, self.function.columns[:3]))
@@ -51,15 +54,11 @@ class Reward:
                 nearest = get_close_matches(name, offered, n=1, cutoff=0.75)
                 remedy = f"Did you mean '{nearest[0]}'?" if nearest else "Add it, or rename the argument."
                 raise self._fault(f"needs a column '{name}', which the data lacks", f"{present} {remedy}")
+        return None
 
     def call(self, batch: RewardBatch, columns: Collection[str], log: Log) -> Any:
         """What the function returns, which for an async one is yet to be awaited."""
-        if isinstance(self.function, AgainstReference):
-            columns = self.function.among(columns)  # so that no image is opened for it
-            batch = replace(batch, completions=list(batch.answers or batch.completions))
-        arguments = self.signature.arguments(batch, columns, log)
-        if isinstance(self.function, AgainstReference):
-            arguments = {name: arguments[name] for name in ("completions", *columns)}
+        arguments = self._arguments(batch, columns, log)
 
         def run() -> Any:
             with self._blamed():
@@ -67,6 +66,16 @@ class Reward:
                 return list(result) if isinstance(result, Iterator) else result
 
         return call_within(self.timeout, run, self._overdue)
+
+    def _arguments(self, batch: RewardBatch, columns: Collection[str], log: Log) -> dict[str, Any]:
+        if isinstance(self.function, JudgeReward):
+            return {"batch": batch, "log": log}
+        if not isinstance(self.function, AgainstReference):
+            return self.signature.arguments(batch, columns, log)
+        columns = self.function.among(columns)  # so that no image is opened for it
+        batch = replace(batch, completions=list(batch.answers or batch.completions))
+        arguments = self.signature.arguments(batch, columns, log)
+        return {name: arguments[name] for name in ("completions", *columns)}
 
     def job(self, awaitable: Awaitable[Any]) -> Job:
         async def run() -> Any:
