@@ -11,32 +11,39 @@ from sapwood.errors import SapwoodError
 from sapwood.evaluation.generate import Conversation, answer_rows
 from sapwood.report.stdout import write_text
 from sapwood.report.terminal import terminal
+from sapwood.rewards.answers import completion_text
 from sapwood.training.events import Callback
 
 
 def generate(config: GenerateConfig, as_json: bool) -> None:
     with terminal() as callback:
-        if config.data.train:
-            for line in answer_rows(config, callback):
+        if config.prompt is None and not config.data.train:
+            if sys.stdin and sys.stdin.isatty() and config.streams:
+                return _chat(Conversation(config, chat=True), as_json, callback)
+            config = config.model_copy(update={"prompt": _piped_prompt()})
+        if config.prompt and config.streams:
+            return _answer(Conversation(config, chat=False), config.prompt, as_json, callback)
+        for line in answer_rows(config, callback):
+            if as_json or not config.output:
                 callback.make_way()
                 _print_row(line, as_json)
-        elif config.prompt is None and sys.stdin and sys.stdin.isatty():
-            _chat(Conversation(config, chat=True), as_json, callback)
-        else:
-            prompt = config.prompt or _piped_prompt()
-            _answer(Conversation(config, chat=False), prompt, as_json, callback)
+    return None
 
 
 def _print_row(line: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(line), flush=True)
-    else:
+        print(json.dumps(line, default=str), flush=True)
+    elif len(finishes := line.get("finishes", ())) < 2 and "scores" not in line:
         write_text(f"--- row {line['row']} ({line['finish']})\n{line['text'] or ''}\n")
+    else:
+        for index, (completion, finish) in enumerate(zip(line["completions"], finishes, strict=True)):
+            score = f", score {line['scores'][index]}" if "scores" in line else ""
+            write_text(f"--- row {line['row']}, sample {index + 1} ({finish}{score})\n{completion_text(completion)}\n")
 
 
 def _piped_prompt() -> str:
     try:
-        prompt = sys.stdin.read() if sys.stdin else ""
+        prompt = sys.stdin.read() if sys.stdin and not sys.stdin.isatty() else ""
     except UnicodeDecodeError as error:
         raise SapwoodError(f"Standard input is not {error.encoding} text. Convert it, or use data=FILE.") from error
     if not prompt.strip():

@@ -19,12 +19,17 @@ RISK = 0.05  # that an interval misses the truth
 POWER = 0.8  # the chance that `Difference.rows_to_settle` rows do settle it
 SLIGHT = 0.01  # a relative change below this is no change
 _LARGEST_LOSS = 700.0  # beyond it, a perplexity is no float
-_SHARE = re.compile(r"(\w+_)?accuracy(_norm)?|exact_match|f1|rouge\w|truncated|unscored|latent_rate")
+_SHARE = re.compile(
+    r"(\w+_)?accuracy(_norm)?|exact_match|f1|rouge\w|truncated|unscored|latent_rate|win_rate|unjudged|success|pass@\d+"
+    r"|failed|out_of_turns|tool_errors|valid_\w+|no_class|macro_\w+|(precision|recall|f1|acc|acc_norm|exact_match)/.+",
+    re.DOTALL,
+)
 
 # The first of these that was measured judges a model. 1 marks those in which more is better. Preferences come before
 # the loss, which a likelihood term can lower whatever the labels are.
 JUDGED = {
-    **dict.fromkeys(("reward", "balanced_accuracy", "reward_accuracy", "relative_accuracy", "accuracy"), 1),
+    **dict.fromkeys(("reward", "win_rate", "class_accuracy", "tool_call_accuracy", "json_accuracy", "valid_schema"), 1),
+    **dict.fromkeys(("valid_json", "balanced_accuracy", "reward_accuracy", "relative_accuracy", "accuracy"), 1),
     **{"ranking_accuracy": 1, "text_loss": -1, "loss": -1, "exact_match": 1, "f1": 1, "rougeL": 1},
 }
 
@@ -86,9 +91,52 @@ class Difference:
         return SLIGHT * max(abs(self.before), abs(self.after))
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """What `sapwood eval` found."""
+
+    models: dict[str, str]  # the name of `model`, and of any `baseline`
+    rows: int
+    metrics: dict[str, dict[str, Estimate]]
+    lines: list[dict[str, Any]]  # one for each input row
+    judged: tuple[str, Difference] | None = None  # with a baseline, the figure that decides between the two
+
+
+def is_share(name: str) -> bool:
+    """Whether a figure lies between 0 and 1."""
+    return bool(_SHARE.fullmatch(name))
+
+
 def once(values: Mapping[str, float | None]) -> Figures:
     """Figures that count a row once. None leaves the row out of that mean."""
     return {name: (float(value), 1.0) for name, value in values.items() if value is not None}
+
+
+def summed(samples: Iterable[Figures]) -> Figures:
+    """A row's figures, from those of its samples."""
+    row: Figures = {}
+    for name, (total, count) in (item for sample in samples for item in sample.items()):
+        before = row.get(name, (0.0, 0.0))
+        row[name] = before[0] + total, before[1] + count
+    return row
+
+
+def pass_rates(successes: Sequence[bool], n: int) -> Figures:
+    """The unbiased pass@k = 1 − C(wrong, k) / C(all, k) (arXiv 2107.03374), for n and the powers of 2 below it."""
+    sizes = sorted({n, *(2**power for power in range(n.bit_length()))} - {1})
+    wrong, known = successes.count(False), len(successes)
+    rates = once({f"pass@{k}": 1 - math.comb(wrong, k) / math.comb(known, k) for k in sizes if k <= known})
+    return {"success": (known - wrong, known), **rates} if known else {}
+
+
+def mean_of_figures(rows: Sequence[Figures], names: Sequence[str]) -> list[float]:
+    """A value for each row, whose mean is the mean of these figures and, to first order, has its variance.
+
+    A figure that no row has counts as 0.
+    """
+    columns = (_column(rows, name) for name in names)
+    total = sum((_linearised(column) for column in columns if column[:, 1].any()), np.zeros(len(rows)))
+    return list((total / len(names)).tolist())
 
 
 def rewards_of(sample: Mapping[str, Any]) -> Figures:
@@ -148,7 +196,7 @@ def difference(
         return None
     rows = int(np.count_nonzero(columns[0][:, 1] + columns[1][:, 1]))
     is_from_ties = np.allclose(2 * columns[0][:, 0], columns[0][:, 1])  # as a model is against itself
-    limit = (0.5 if is_from_ties else 1.0) if _SHARE.fullmatch(name) else math.inf
+    limit = (0.5 if is_from_ties else 1.0) if is_share(name) else math.inf
     columns = _by_group(columns[0], groups), _by_group(columns[1], groups)
     used = (columns[0][:, 1] > 0) | (columns[1][:, 1] > 0)
     changes = _linearised(columns[1][used], name) - _linearised(columns[0][used], name)
@@ -218,7 +266,7 @@ def _estimate(column: NDArray[np.float64], name: str) -> Estimate:
     if len(column) < 2:
         return Estimate(_mean(column, name), None)
     mean, error, quantile = _mean(column), _error(_linearised(column)), student_quantile(RISK, len(column) - 1)
-    if _SHARE.fullmatch(name):
+    if is_share(name):
         variance = mean * (1 - mean)
         return Estimate(
             mean, _wilson(mean, variance / error**2 if min(variance, error) > 1e-9 else len(column), quantile)

@@ -1,14 +1,17 @@
-"""Completions for prompts, as text, from the sampler that training uses."""
+"""Completions or episodes for prompts, from the sampler that training uses."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from sapwood.config.root import Config
 from sapwood.data.records import Example
 from sapwood.data.templates import Renderer
 from sapwood.engine.scorer import Scorer
+from sapwood.episodes.episode import Episode
+from sapwood.episodes.player import Player, Task, check_failures
 from sapwood.evaluation.progress import Progress
 from sapwood.evaluation.questions import Question
 from sapwood.runtime.hashing import derive
@@ -21,53 +24,46 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Answer:
-    completion: Completion
     text: str
+    finish: str  # stop or length; for an episode also turns, or failed
+    completions: Sequence[Completion]  # one, or those of an episode
     thought: bool | None = None  # whether it began a block of latent thinking; None for a model that cannot
-
-    @property
-    def finish(self) -> str:
-        return "length" if self.completion.truncated else "stop"
+    episode: Episode | None = None
 
 
 class Generator:
-    """Greedy unless the settings ask for sampling. A sampled completion depends only on the seed and its row."""
+    """Greedy unless the settings, or `n` above 1, ask for sampling. A sample depends only on the seed and its place."""
 
-    def __init__(self, scorer: Scorer, renderer: Renderer, config: Config) -> None:
-        rollout = config.rollout
-        self._seed = config.train.seed if rollout.asks_to_sample else None
-        self.thinks = scorer.runner.controls.thinking(rollout) is not None
+    def __init__(
+        self, scorer: Scorer, renderer: Renderer, config: Config, n: int = 1, player: Player | None = None
+    ) -> None:
+        self._rollout = rollout = config.rollout
+        self._seed, self._samples = config.train.seed, rollout.asks_to_sample or n > 1
+        self._n, self._player = n, player
+        self.thinks = player is None and scorer.runner.controls.thinking(rollout) is not None
         self._sampler = LocalSampler.of(scorer, rollout, renderer)
 
-    def answers(self, questions: Sequence[Question], task: str, callback: Progress) -> Iterator[Answer]:
-        return self._answers([self._request(each.example, each.row) for each in questions], task, callback)
+    def answers(self, questions: Sequence[Question], task: str, callback: Progress) -> Iterator[list[Answer]]:
+        """Each question's `n` answers, in order, as soon as they are whole."""
+        if self._player:
+            return self._episodes(self._player, questions, task, callback)
+        return self._completions([self._request(each.example, each.row) for each in questions], task, callback)
 
     def ablated(
-        self, questions: Sequence[Question], answers: Sequence[Answer], callback: Progress
-    ) -> dict[str, list[Answer]]:
-        """The answers again, with zeros for latents, and with another question's. One with no latents stands."""
+        self, questions: Sequence[Question], groups: Sequence[list[Answer]], callback: Progress
+    ) -> dict[str, list[list[Answer]]]:
+        """The answers again, with zeros for latents, and with another question's. Those with no latents stand."""
         requests = [self._request(each.example, each.row) for each in questions]
-        ways = {"zeroed": zeroed(requests), "shuffled": shuffled(requests, [[answer.completion] for answer in answers])}
-        thinking, results = [index for index, answer in enumerate(answers) if answer.thought], {}
-        for name, changed in ways.items():
+        completions = [[answer.completions[0] for answer in group] for group in groups]
+        thinking, results = [index for index, group in enumerate(groups) if any(a.thought for a in group)], {}
+        for name, changed in {"zeroed": zeroed(requests), "shuffled": shuffled(requests, completions)}.items():
             if changed is None:
                 logger.warning("Latents cannot be shuffled, since fewer than two questions led to any.")
                 continue
-            completions = self._answers(
-                [changed[index] for index in thinking], f"Completions with latents {name}", callback
-            )
-            again = dict(zip(thinking, completions, strict=True))
-            results[name] = [again.get(index, answer) for index, answer in enumerate(answers)]
+            answers = self._completions([changed[i] for i in thinking], f"Completions with latents {name}", callback)
+            again = dict(zip(thinking, answers, strict=True))
+            results[name] = [again.get(index, group) for index, group in enumerate(groups)]
         return results
-
-    def _answers(self, requests: Sequence[Request], task: str, callback: Progress) -> Iterator[Answer]:
-        callback.progress(task, 0, len(requests))
-        for done, (completion,) in enumerate(self._sampler.each(requests), 1):
-            yield self._answer(completion)
-            callback.progress(task, done, len(requests))
-
-    def _answer(self, completion: Completion) -> Answer:
-        return Answer(completion, completion.text, bool(completion.blocks) if self.thinks else None)
 
     def stream(self, example: Example, row: int, write: Callable[[str], None]) -> Answer:
         """Hands `write` the completion's text as it comes, in whole characters."""
@@ -77,6 +73,44 @@ class Generator:
                 write(piece)
         return self._answer(job.completion)
 
+    def _completions(self, requests: Sequence[Request], task: str, callback: Progress) -> Iterator[list[Answer]]:
+        callback.progress(task, 0, len(requests))
+        for done, group in enumerate(self._sampler.each(requests), 1):
+            callback.progress(task, done, len(requests))
+            yield list(map(self._answer, group))
+
+    def _episodes(
+        self, player: Player, questions: Sequence[Question], task: str, callback: Progress
+    ) -> Iterator[list[Answer]]:
+        """In rounds that each fill the batch, so that a long job has results, and holds few episodes, on its way."""
+        n, total = self._n, len(questions) * self._n
+        rounds = min(len(questions), max(1, total // self._rollout.concurrency))
+
+        def report(before: int, done: int) -> None:
+            callback.progress(task, before + done, total)
+
+        report(0, 0)
+        for index in range(rounds):
+            start, stop = (len(questions) * end // rounds for end in (index, index + 1))
+            tasks = [
+                Task(question.example, seed, derive(self._seed, "episode", question.row))
+                for question in questions[start:stop]
+                for seed in self._seeds(question.row)
+            ]
+            episodes = player.play(tasks, self._sampler, partial(report, start * n))
+            check_failures(episodes)
+            answers = [Answer(each.text, each.finish, each.completions, episode=each) for each in episodes]
+            yield from (answers[first : first + n] for first in range(0, len(answers), n))
+
+    def _answer(self, completion: Completion) -> Answer:
+        finish = "length" if completion.truncated else "stop"
+        return Answer(completion.text, finish, [completion], bool(completion.blocks) if self.thinks else None)
+
+    def _seeds(self, row: int) -> list[int | None]:
+        """The first is the same for any `n`."""
+        places = [(row,), *((row, index) for index in range(1, self._n))]
+        return [derive(self._seed, "answer", *place) if self._samples else None for place in places]
+
     def _request(self, example: Example, row: int) -> Request:
-        prompt, seed = example.tree.branches[0], None if self._seed is None else derive(self._seed, "answer", row)
-        return Request(prompt.ids, [seed], prompt.images)
+        prompt = example.tree.branches[0]
+        return Request(prompt.ids, self._seeds(row), prompt.images)

@@ -19,7 +19,7 @@ def overlap(completion: str, references: Sequence[str], metrics: Iterable[Metric
     best: dict[str, float] = {}
     for metric in metrics:
         for reference in references:
-            for name, value in _METRICS[metric](completion, reference).items():
+            for name, value in OVERLAPS[metric](completion, reference).items():
                 best[name] = max(value, best.get(name, 0.0))
     return best
 
@@ -73,7 +73,7 @@ def _rouge(completion: str, reference: str) -> dict[str, float]:
     }
 
 
-_METRICS: dict[Metric, Callable[[str, str], dict[str, float]]] = {
+OVERLAPS: dict[Metric, Callable[[str, str], dict[str, float]]] = {
     "exact_match": lambda completion, right: {"exact_match": float(_answer_words(completion) == _answer_words(right))},
     "f1": lambda completion, right: {"f1": _bag_f_measure(_answer_words(completion), _answer_words(right))},
     "rouge": _rouge,

@@ -46,7 +46,7 @@ def previews(config: Config, data: Prepared, policy: Scorer) -> list[dict[str, A
         return []
     return [
         {"prompt": question.example.prompt, "reply": answer.text, "finish": answer.finish}
-        for question, answer in zip(questions, answers, strict=True)
+        for question, (answer,) in zip(questions, answers, strict=True)
     ]
 
 

@@ -8,8 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sapwood.data.wording import count, printable
-from sapwood.evaluation.evaluate import Evaluation
-from sapwood.evaluation.figures import Estimate
+from sapwood.evaluation.figures import Estimate, Evaluation
 from sapwood.report.changes import Change
 from sapwood.runtime.files import atomic
 

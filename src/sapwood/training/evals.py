@@ -5,7 +5,7 @@ import json
 import shutil
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ class Eval:
     key: str  # over the eval rows, so that two runs are known to share them
     rows: Sequence[Figures]
     groups: Sequence[int] = ()  # each row's
+    confusion: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # rows, by true and then predicted class
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from sapwood.client.passes import LossAccumulator, RowAccumulator
 from sapwood.data.prepare import Prepared
 from sapwood.evaluation.completion_metrics import CompletionMetrics
-from sapwood.evaluation.figures import Figures, rewards_of
+from sapwood.evaluation.figures import Figures, means, rewards_of
 from sapwood.evaluation.questions import row_groups
 from sapwood.methods.base import Method
 from sapwood.runtime.hashing import digest
@@ -44,15 +44,16 @@ class Evaluator:
             samples += plan.samples
             rows += own
         line = {"step": step} | {f"eval_{name}": mean for name, mean in losses.means().items()}
+        by_unit, confusion = {}, {}
         if self.completions:
-            means, by_unit, samples = self.completions(method.policy.scorer, step, samples)
-            line |= means
-        else:
-            by_unit = {}
+            measured = self.completions(method.policy.scorer, step, samples)
+            line |= {f"eval_{name}": mean for name, mean in means(measured.rows).items()}
+            by_unit = {asked.row: own for asked, own in zip(self.completions.questions, measured.rows, strict=True)}
+            samples, confusion = list(measured.samples), measured.confusion
         # A mix may repeat a row, which is no further evidence.
         units = dict(zip(self.data.eval.units.tolist(), rows, strict=True))
         rows = [figures | by_unit.get(unit, {}) for unit, figures in units.items()]
-        return Eval(line, self._key, rows, self._groups), samples
+        return Eval(line, self._key, rows, self._groups, confusion), samples
 
     @cached_property
     def _groups(self) -> list[int]:
