@@ -96,7 +96,7 @@ def generate(config: Settings) -> Lines:
         from sapwood.report.terminal import terminal
 
         with terminal() as callback:
-            if checked.prompt is None:
+            if checked.prompt is None or not checked.streams:
                 return list(answer_rows(checked, callback))
             return [Conversation(checked, chat=False).say(checked.prompt, lambda text: None)]
 

@@ -13,7 +13,7 @@ from sapwood.config.log import LogSettings
 from sapwood.config.methods import METHODS
 from sapwood.config.model import ModelSettings, Quantization
 from sapwood.config.parallel import ParallelSettings
-from sapwood.config.rewards import RewardSettings
+from sapwood.config.rewards import JudgeRewardOptions, RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.config.serve import ServeSettings
@@ -43,11 +43,14 @@ SECTIONS = {
     "`rollout`": RolloutSettings.model_fields,
     "`reward`": RewardSettings.model_fields,
     "`eval`": EvalSettings.model_fields,
+    "A judge: `eval.judge`, or the `options` of `llm_judge`": JudgeRewardOptions.model_fields,
     "`parallel`": ParallelSettings.model_fields,
     "`log`": LogSettings.model_fields,
     "`serve`, for `sapwood serve`": ServeSettings.model_fields,
     "Top level, for `sapwood generate`": {
-        key: field for key, field in GenerateConfig.model_fields.items() if key not in Config.model_fields
+        key: field
+        for key, field in GenerateConfig.model_fields.items()
+        if key not in Config.model_fields.keys() - {"output"}
     },
 }
 

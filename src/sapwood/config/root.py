@@ -15,7 +15,7 @@ from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, Pairw
 from sapwood.config.model import Location, ModelSettings, Quantization
 from sapwood.config.overrides import undotted
 from sapwood.config.parallel import ParallelSettings
-from sapwood.config.rewards import RewardList, RewardSettings
+from sapwood.config.rewards import JudgeSettings, RewardList, RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.section import Section
 from sapwood.config.train import TrainSettings
@@ -102,6 +102,7 @@ class Config(Section):
             "data.eval": Source,
             "data.image_tokens": ImageBudget,
             "reward": RewardSettings,
+            "eval.judge": JudgeSettings,
         }
         sections |= {"adapter": AdapterSettings, "adapter.merge": MergeSettings, "model.quantization": Quantization}
         for name, section in (sections | {"method": METHODS.get(method, MethodSettings)}).items():
@@ -152,7 +153,9 @@ class Config(Section):
             if rollout.temperature == 0:
                 raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
             if rollout.has_episodes and method.name == "vlpo":
-                raise ValueError("vlpo trains single completions, since a later turn could not see its latents. Use grpo")
+                raise ValueError(
+                    "vlpo trains single completions, since a later turn could not see its latents. Use grpo"
+                )
             rollout.refuse_changed("repetition_penalty", because=f"{method.name} samples from the model as it is")
             return self
         because = "with no reward it trains on logged completions" if self.kind == "scored" else "it samples nothing"
