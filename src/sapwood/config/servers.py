@@ -12,7 +12,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else () if value is None else value
 
 
-def _as_roots(addresses: tuple[str, ...]) -> tuple[str, ...]:
+def as_roots(addresses: tuple[str, ...]) -> tuple[str, ...]:
     roots = tuple(address.rstrip("/").removesuffix("/v1") for address in addresses)
     for root in roots:
         url = urlsplit(root)
@@ -25,7 +25,7 @@ def _as_roots(addresses: tuple[str, ...]) -> tuple[str, ...]:
     return roots
 
 
-Addresses = Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_as_roots)]
+Addresses = Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(as_roots)]
 
 
 class ServerSettings(Section):
