@@ -154,7 +154,7 @@ class Config(Section):
                 raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
             if rollout.has_episodes and method.name == "vlpo":
                 raise ValueError(
-                    "vlpo trains single completions, since a later turn could not see its latents. Use grpo"
+                    "vlpo trains no episodes, since a later turn could not see the latents. Use grpo"
                 )
             rollout.refuse_changed("repetition_penalty", because=f"{method.name} samples from the model as it is")
             return self
