@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from sapwood.config.data import Function
 from sapwood.config.latent import LatentSettings
 from sapwood.config.model import Location
+from sapwood.config.off_policy import OffPolicySettings, ReplaySettings
 from sapwood.config.section import Section
 
 
@@ -137,7 +138,7 @@ class RewardModelSettings(MethodSettings):
     """The share of preferences taken to be the wrong way round."""
 
 
-class PolicyGradientSettings(MethodSettings):
+class PolicyGradientSettings(OffPolicySettings, MethodSettings):
     kind = "prompts"
     learning_rate = 1.5e-5  # at a hidden size of 512 or less
 
@@ -192,7 +193,7 @@ class ClippedSettings(PolicyGradientSettings):
     """`sequence` is GSPO: every token of a completion takes the geometric mean of the completion's ratios."""
 
 
-class GroupSettings(PolicyGradientSettings):
+class GroupSettings(ReplaySettings, PolicyGradientSettings):
     """For the methods that compare the completions for one prompt with each other."""
 
     resample: NonNegativeInt = 0
@@ -235,8 +236,15 @@ class VLPOSettings(GRPOSettings):
     length_penalty: NonNegativeFloat = 0.001
     """The cost of each token beyond the shortest correct completion that the prompt had in earlier steps."""
 
+    @model_validator(mode="after")
+    def _latents_are_sampled(self) -> Self:
+        self.refuse_changed("offline", "replay", because="a logged rollout has no latents")
+        return self
+
 
 class PairwiseOPMDSettings(GroupSettings):
+    usual_correction = "none"  # their losses are made for rollouts from any policy
+
     tau: PositiveFloat = 1.0
     """τ, which scales the loss and softens `logavgexp`. Only `kl_coefficient` holds the policy back."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from sapwood.config.episodes import EpisodeSettings
+from sapwood.config.servers import ServerSettings
 
 
 def _as_list(value: Any) -> Any:
@@ -15,8 +16,10 @@ def _zero_as_none(value: Any) -> Any:
     return None if type(value) is int and value == 0 else value  # as transformers spells it
 
 
-class RolloutSettings(EpisodeSettings):
-    SPEED_KEYS: ClassVar[frozenset[str]] = frozenset({"cache_tokens", "log_groups", "concurrency", "tool_timeout"})
+class RolloutSettings(ServerSettings, EpisodeSettings):
+    SPEED_KEYS: ClassVar[frozenset[str]] = ServerSettings.SERVER_KEYS.union(
+        {"cache_tokens", "log_groups", "log_rollouts", "concurrency", "tool_timeout"}
+    )
     GREEDY_KEYS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens", "stop", "latent_slots", "cache_tokens"})
     SAMPLING_KEYS: ClassVar[frozenset[str]] = frozenset({"temperature", "top_k", "top_p"})
 
@@ -40,6 +43,8 @@ class RolloutSettings(EpisodeSettings):
     """A cap on the tokens whose keys and values are held at once. By default, only free memory limits them."""
     log_groups: NonNegativeInt = 1
     """How many of each step's groups are written to samples.jsonl."""
+    log_rollouts: bool = False
+    """Writes every group there, with its ids and log-probabilities, so that another run can train on the file."""
 
     @property
     def asks_to_sample(self) -> bool:

@@ -13,6 +13,7 @@ from sapwood.config.latent import LatentSettings
 from sapwood.config.log import LogSettings
 from sapwood.config.methods import METHODS, GroupSettings, MethodSettings, PairwiseOPMDSettings
 from sapwood.config.model import Location, ModelSettings, Quantization
+from sapwood.config.off_policy import OffPolicySettings
 from sapwood.config.overrides import undotted
 from sapwood.config.parallel import ParallelSettings
 from sapwood.config.rewards import JudgeSettings, RewardList, RewardSettings
@@ -63,6 +64,8 @@ class Config(Section):
     @property
     def kind(self) -> Literal["supervised", "latent", "pairs", "labelled", "prompts", "scored"] | None:
         """What the method trains on."""
+        if getattr(self.method, "offline", False):
+            return "scored"
         if isinstance(self.method, PairwiseOPMDSettings) and not (self.reward or self.rollout.has_episodes):
             return "scored"
         return self.method.kind if self.method else None
@@ -136,6 +139,8 @@ class Config(Section):
             raise ValueError("an episode is a chat. Remove data.style=plain")
         if method is None:
             return self
+        if isinstance(method, OffPolicySettings):
+            method.check_sources(rollout, is_logged=self.kind == "scored")
         has_eval = bool(self.data.eval or self.data.eval_fraction)
         self.eval.check_for_training(method.name, has_eval=has_eval)
         if method.name == "kto" and self.train.batch_size == 1:
@@ -153,12 +158,10 @@ class Config(Section):
             if rollout.temperature == 0:
                 raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
             if rollout.has_episodes and method.name == "vlpo":
-                raise ValueError(
-                    "vlpo trains no episodes, since a later turn could not see the latents. Use grpo"
-                )
+                raise ValueError("vlpo trains no episodes, since a later turn could not see the latents. Use grpo")
             rollout.refuse_changed("repetition_penalty", because=f"{method.name} samples from the model as it is")
             return self
-        because = "with no reward it trains on logged completions" if self.kind == "scored" else "it samples nothing"
+        because = "it trains on logged completions" if self.kind == "scored" else "it samples nothing"
         ignored = ["reward"] if self.reward else [f"rollout.{key}" for key in sorted(rollout.model_fields_set)]
         if self.judges_completions and method.name != "reward":
             because = "its eval completions are greedy" if has_eval else "there are no eval rows to answer"

@@ -31,7 +31,7 @@ MAY_CHANGE = {
     *("parallel", "log", "method.online_teacher", "reward.options.concurrency", "reward.options.url"),
 }
 LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic", "method.teacher"}
-LOCATIONS |= {"train.from"}
+LOCATIONS |= {"train.from", "method.expert.path", "method.replay.path"}
 LOADED_LATER = {"model.name", "model.config", "model.tokenizer", "adapter.load", "reward.name"}
 LOADED_LATER |= {f"method.{key}" for key in ("reference", "critic", "teacher", "loss", "advantage")}
 LOADED_LATER |= {"rollout.tools", "rollout.environment", "rollout.agent"}
