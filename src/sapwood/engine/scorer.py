@@ -348,14 +348,14 @@ class Scorer:
         """States, and the one that predicts each trained token. `branches` are another model's pack, so may not fit."""
         whole, values, sources = Tree(tuple(branches)), list[Tensor](), []
         parts = [whole] if self._fit_together(whole, None) else self.split(whole)
+        most = max(self.processes.dp_gather(len(parts))) if self.runner.parallel.in_lockstep else 0
+        for _ in range(len(parts), most):  # every pass gathers weights, so a process with fewer adds idle ones
+            self._run([Branch.completion(branches[0].ids[-1:], branches[0].ids[-1:])], ForwardOptions())
         for part in parts:
             states = self._run(list(part.branches), ForwardOptions())
             positions, inverse = np.unique(_sources(states, list(part.branches)), return_inverse=True)
             sources.append(inverse + sum(map(len, values)))
             values.append(states.values[send(positions, self.device)])
-        if self.runner.parallel.in_lockstep:
-            for _ in range(len(parts), max(self.processes.dp_gather(len(parts)))):
-                self._run([Branch.completion(branches[0].ids[-1:], branches[0].ids[-1:])], ForwardOptions())
         return torch.cat(values), np.concatenate(sources)
 
 
