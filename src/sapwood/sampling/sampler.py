@@ -94,6 +94,8 @@ class LocalSampler(Sampler):
         self._packed: PackedWeights | None = None
         self._stamp: list[object] = []  # of the weights that all this was made from
         self._keeps = False  # a request has asked for its keys and values to stay
+        self._steps = 0
+        self.on_advance: Callable[[Sequence[Job], int], object] | None = None  # to have other processes do the same
 
     @classmethod
     def of(cls, scorer: Scorer, settings: RolloutSettings, renderer: Renderer) -> "LocalSampler":
@@ -105,15 +107,28 @@ class LocalSampler(Sampler):
 
     def submit(self, request: Request) -> list[Job]:
         """A job for each seed. They join the batch at its next step."""
-        settings, config = request.settings or self.settings, self.scorer.runner.model.config.get_text_config()
-        if not len(request.prompt) or request.prompt.min() < 0 or request.prompt.max() >= config.vocab_size:
-            raise SapwoodError(f"A prompt needs at least one token, and ids from 0 to {config.vocab_size - 1:,}.")
-        distribution = replace(self._distribution, temperature=settings.temperature or 1.0)
-        jobs = [Job(request, seed, settings, Completion(request.branch, distribution)) for seed in request.seeds]
+        jobs = self.jobs_for(request)
         with self._changed:
             self._arrived += jobs
             self._changed.notify_all()
         return jobs
+
+    def advance(self, jobs: Sequence[Job], steps: int) -> None:
+        """For a caller that decides when jobs start: starts `jobs`, and takes up to `steps` steps in this thread."""
+        if self.on_advance:
+            self.on_advance(jobs, steps)
+        with self._changed:
+            self._arrived += jobs
+        last = self._steps + steps
+        self._wait(lambda: self._steps >= last or not self._has_work())
+
+    def jobs_for(self, request: Request) -> list[Job]:
+        """A job for each seed, not yet started."""
+        settings, config = request.settings or self.settings, self.scorer.runner.model.config.get_text_config()
+        if not len(request.prompt) or request.prompt.min() < 0 or request.prompt.max() >= config.vocab_size:
+            raise SapwoodError(f"A prompt needs at least one token, and ids from 0 to {config.vocab_size - 1:,}.")
+        distribution = replace(self._distribution, temperature=settings.temperature or 1.0)
+        return [Job(request, seed, settings, Completion(request.branch, distribution)) for seed in request.seeds]
 
     def cancel(self, job: Job) -> None:
         with self._changed:
@@ -210,9 +225,7 @@ class LocalSampler(Sampler):
         def may_drive() -> bool:
             if self._is_driven or self._pauses or self._borrowers:
                 return False
-            if self._server not in (None, threading.current_thread()):
-                return False
-            return bool(self._arrived) or any(each.is_busy for each in self.schedulers.values())
+            return self._server in (None, threading.current_thread()) and self._has_work()
 
         while True:
             with self._changed:
@@ -233,9 +246,12 @@ class LocalSampler(Sampler):
                     self._is_driven = False
                     self._changed.notify_all()
 
+    def _has_work(self) -> bool:
+        return bool(self._arrived) or any(each.is_busy for each in self.schedulers.values())
+
     @torch.no_grad()
     def _step(self, arrived: list[Job]) -> None:
-        runner = self.scorer.runner
+        runner, self._steps = self.scorer.runner, self._steps + 1
         if arrived and (stamp := _stamp(runner.model)) != self._stamp:
             self._stamp = stamp
             with self._changed:
