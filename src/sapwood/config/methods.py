@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from sapwood.config.data import Function
+from sapwood.config.distill import Distillation, TeacherTerm
 from sapwood.config.latent import LatentSettings
 from sapwood.config.model import Location
 from sapwood.config.off_policy import OffPolicySettings, ReplaySettings
@@ -32,6 +33,7 @@ class MethodSettings(Section):
     kind: ClassVar[Literal["supervised", "latent", "pairs", "labelled", "prompts"]] = "pairs"
     learning_rate: ClassVar[float] = 1e-6
     is_classifier: ClassVar[bool] = False  # it reads whole chats, and predicts no token
+    needs_reward: ClassVar[bool] = True  # if it trains on prompts
     trained_models: ClassVar[int] = 1
     has_regular_passes: ClassVar[bool] = True  # they do not depend on each row's layout, so processes can split them
 
@@ -56,6 +58,12 @@ class MethodSettings(Section):
 class SFTSettings(OwnLoss, MethodSettings):
     kind = "supervised"
     learning_rate = 2e-5
+
+
+class DistillSettings(Distillation, MethodSettings):
+    kind = "prompts"
+    learning_rate = 2e-5
+    needs_reward = False
 
 
 class LatentSFTSettings(LatentSettings, MethodSettings):
@@ -138,7 +146,7 @@ class RewardModelSettings(MethodSettings):
     """The share of preferences taken to be the wrong way round."""
 
 
-class PolicyGradientSettings(OffPolicySettings, MethodSettings):
+class PolicyGradientSettings(TeacherTerm, OffPolicySettings, MethodSettings):
     kind = "prompts"
     learning_rate = 1.5e-5  # at a hidden size of 512 or less
 
@@ -274,6 +282,7 @@ class PPOSettings(DiscountedSettings):
 
 METHODS: dict[str, type[MethodSettings]] = {
     "sft": SFTSettings,
+    "distill": DistillSettings,
     "dpo": PlainDPOSettings,
     "dpo_norm": NormalisedDPOSettings,
     "simpo": SimPOSettings,

@@ -12,6 +12,7 @@ INNER_SHORT_FORMS = {
     ("model", "quantization"): "type",
     ("data", "image_tokens"): "each",
     ("method", "teacher_image_tokens"): "each",
+    ("method", "teacher_quantization"): "type",
     ("eval", "judge"): "model",
 }
 

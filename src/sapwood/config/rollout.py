@@ -24,7 +24,7 @@ class RolloutSettings(ServerSettings, EpisodeSettings):
     SAMPLING_KEYS: ClassVar[frozenset[str]] = frozenset({"temperature", "top_k", "top_p"})
 
     group_size: PositiveInt = 8
-    """Completions sampled for each prompt."""
+    """Completions sampled for each prompt. For `distill` it is 1 by default."""
     max_new_tokens: PositiveInt = 256
     """A completion, or a turn of an episode, that has not stopped by this length is truncated."""
     temperature: NonNegativeFloat = 1.0

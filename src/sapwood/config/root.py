@@ -7,6 +7,7 @@ from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, fie
 
 from sapwood.config.adapter import AdapterSettings, MergeSettings
 from sapwood.config.data import DataSettings, ImageBudget, Source
+from sapwood.config.distill import Distillation, TeacherSettings, check_teaching
 from sapwood.config.evaluation import EvalSettings
 from sapwood.config.explain import explain
 from sapwood.config.latent import LatentSettings
@@ -34,7 +35,7 @@ class Config(Section):
     adapter: AdapterSettings | None = None
     data: DataSettings
     train: TrainSettings = TrainSettings()
-    rollout: RolloutSettings = RolloutSettings()
+    rollout: RolloutSettings = Field(RolloutSettings(), validate_default=True)
     reward: RewardList = ()
     """What scores a sampled completion: one reward, or a list of them to sum with their weights."""
     eval: EvalSettings = EvalSettings()
@@ -68,7 +69,19 @@ class Config(Section):
             return "scored"
         if isinstance(self.method, PairwiseOPMDSettings) and not (self.reward or self.rollout.has_episodes):
             return "scored"
+        if isinstance(self.method, Distillation) and self.method.on_policy < 1:
+            return "supervised"
         return self.method.kind if self.method else None
+
+    @property
+    def samples(self) -> bool:
+        """Whether any of the completions that it trains on are sampled."""
+        return self.kind == "prompts" or (isinstance(self.method, Distillation) and self.method.on_policy > 0)
+
+    @property
+    def teacher(self) -> ModelSettings | None:
+        """The teacher that stays in memory beside the policy. It is `model` itself for `method.teacher=self`."""
+        return self.method.teacher_model(self.model) if isinstance(self.method, TeacherSettings) else None
 
     @property
     def latent(self) -> LatentSettings | None:
@@ -86,9 +99,9 @@ class Config(Section):
 
     def record(self) -> dict[str, Any]:
         """Every setting that the method reads, as config.yaml holds it."""
-        unread = None if self.kind == "prompts" else {"rollout", "reward"}
+        unread = None if self.samples else {"rollout", "reward"}
         settings = self.model_dump(mode="json", exclude=unread, by_alias=True)
-        if self.kind != "prompts" and self.judges_completions:
+        if not self.samples and self.judges_completions:
             settings |= self.model_dump(mode="json", include={"rollout": set(self.rollout.GREEDY_KEYS), "reward": True})
         for key in ("train", "eval"):
             if sources := settings["data"][key]:
@@ -130,6 +143,14 @@ class Config(Section):
             return model
         return model.model_copy(update={"special_tokens": tuple(dict.fromkeys((*MARKUP, *model.special_tokens)))})
 
+    @field_validator("rollout")
+    @classmethod
+    def _one_sample_for_a_teacher(cls, rollout: RolloutSettings, info: ValidationInfo) -> RolloutSettings:
+        method = info.data.get("method")
+        is_taught = isinstance(method, Distillation) and method.teacher and method.on_policy
+        is_open = is_taught and "group_size" not in rollout.model_fields_set
+        return rollout.model_copy(update={"group_size": 1}) if is_open else rollout
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
         method, rollout = self.method, self.rollout
@@ -150,12 +171,17 @@ class Config(Section):
                 "stage 3 scales all of a row's images alike, and would ignore data.image_tokens.first. "
                 "Remove it, or set it for the teacher as method.teacher_image_tokens.first"
             )
-        if self.kind == "prompts":
+        check_teaching(method, self.data, rollout, samples_all=self.kind == "prompts")
+        if self.samples:
+            if self.reward and self.kind != "prompts" and not has_eval:
+                raise ValueError(
+                    f"The method {method.name} would ignore reward, with no eval rows to answer. Remove it"
+                )
             if isinstance(method, GroupSettings) and rollout.group_size == 1:
                 raise ValueError(
                     f"{method.name} compares completions with each other. Set rollout.group_size to 2 or more"
                 )
-            if rollout.temperature == 0:
+            if rollout.temperature == 0 and method.needs_reward:
                 raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
             if rollout.has_episodes and method.name == "vlpo":
                 raise ValueError("vlpo trains no episodes, since a later turn could not see the latents. Use grpo")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from sapwood.methods.base import Context, Method
+from sapwood.methods.distill import Distill
 from sapwood.methods.kto import KTO
 from sapwood.methods.latent.stages import LatentSFT
 from sapwood.methods.preference import LOSSES, Preference, RewardModel
@@ -13,6 +14,7 @@ from sapwood.methods.supervised import Supervised
 
 BUILDERS: dict[str, Callable[[Context], Method]] = {
     "sft": Supervised,
+    "distill": Distill,
     **dict.fromkeys(LOSSES, Preference),
     "kto": KTO,
     "reward": RewardModel,

@@ -47,8 +47,12 @@ class Context:
     def steps(self) -> int:
         return self.setup.steps
 
+    def had_reference(self, key: str) -> bool:
+        """Whether a frozen model is one that a resumed run started with. Several keys are joined by spaces."""
+        return self.saved_reference is None or key in self.saved_reference.split()
+
     def check_reference(self, key: str) -> None:
-        if self.saved_reference not in (None, key):
+        if not self.had_reference(key):
             raise SapwoodError(
                 f"The reference model's weights are not those that the run in {self.config.output} started with. "
                 "Restore the files of `model` or `method.reference`, or set another output."
