@@ -1,7 +1,11 @@
 """Whole runs on episodes: rewards at each turn, images, the official client, several processes and kills."""
 
 import asyncio
+import math
+import random
 import signal
+import threading
+import time
 from contextlib import closing
 
 import numpy as np
@@ -12,6 +16,7 @@ import torch
 import sapwood
 from sapwood.config.root import Config
 from sapwood.data.prepare import prepare_data
+from sapwood.episodes import pacing
 from sapwood.errors import SapwoodError
 from tests.support import parallel, plain, plain_vision, runs, steps
 from tests.support.episodes import Game, game, samples, train_and_die
@@ -30,6 +35,12 @@ def settings(tiny_model, tmp_path):
     return settings
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    for name in ("PATIENCE_SECONDS", "LONGEST_WAIT_SECONDS"):
+        monkeypatch.setattr(pacing, name, math.inf)
+
+
 def one_step(given):
     with closing(steps.build(given)) as method:
         return method, method.worker.collect(list(prepare_data(Config(**given)).train)[:2], 1)
@@ -46,7 +57,38 @@ def test_a_turns_reward_lies_on_its_last_token_and_remax_plays_greedily(settings
             assert rollout.per_token == [each for reward in earned for each in (0, 0, 0, reward)]
     assert len({(each.group, each.baseline) for each in collected.rollouts}) == 2
     assert len({str(line["prompt"]) for line in collected.samples}) == 2  # a group faces one task
-    assert 2 <= steps.run(method.learn(collected.rollouts, 1))["replies"] == 6
+    assert steps.run(method.learn(collected.rollouts, 1))["replies"] == 6
+
+
+def test_timing_changes_not_even_the_rounding(settings, patient):
+    class Uneven(Game):
+        def step(self, text):
+            time.sleep(random.uniform(0, 0.02))
+            return super().step(text)
+
+    given = settings(game(), {"rollout": {"environment": Uneven, "max_new_tokens": 11, "concurrency": 4}})
+    first, second = ([each.sampled_logp for each in one_step(given)[1].rollouts] for _ in range(2))
+    assert first == second
+
+
+def test_decoding_goes_on_without_a_slow_step(settings):
+    ended = threading.Semaphore(0)
+
+    class Stuck(Game):
+        def reset(self, seed, id):
+            self.is_slow = id == 0
+            return super().reset(seed)
+
+        def step(self, text):
+            if self.is_slow and self.left == 2:
+                ended.acquire()
+            return super().step(text)
+
+        def get_reward(self):
+            ended.release()
+
+    _, collected = one_step(settings(game(), {"rollout": {"environment": Stuck}}))
+    assert [line["finish"] != "failed" for line in collected.samples] == [True] * 6
 
 
 class Gallery:
@@ -113,8 +155,11 @@ def test_an_environment_that_gives_no_reward_needs_one(settings):
         sapwood.train(settings(game(), {"rollout": {"environment": type("Mute", (), {"reset": Game.reset})}}))
 
 
-def test_a_kill_in_mid_episode_resumes_to_the_same_weights(settings, tmp_path):
-    log, layers = tmp_path / "log", [{"method": "ppo", "train": {"checkpoint_every": 1}}]
+def test_a_kill_in_mid_episode_resumes_to_the_same_weights(settings, tmp_path, patient):
+    log, layers = (
+        tmp_path / "log",
+        [{"method": "ppo", "model": {"precision": "bf16"}, "train": {"checkpoint_every": 1}}],
+    )
     expected = sapwood.train(settings(game(log), *layers, output="unbroken"))
     moment = log.stat().st_size - 5  # in the last step
     log.unlink()

@@ -1,6 +1,7 @@
 """A sampler that follows a script, since a random model calls no tool, and environments for runs of one."""
 
 import json
+import math
 import os
 import signal
 from contextlib import closing, nullcontext
@@ -10,6 +11,7 @@ from pathlib import Path
 import sapwood
 from sapwood.config.root import Config
 from sapwood.data.prepare import prepare_data
+from sapwood.episodes import pacing
 from sapwood.episodes.player import Player, Task
 from sapwood.sampling.completions import Completion, Job
 from sapwood.sampling.sampler import Sampler
@@ -97,6 +99,7 @@ def game(log=None, count=6):
 
 def train_and_die(settings, moment):
     os.environ["DIE_AT_STEP"] = str(moment)
+    pacing.PATIENCE_SECONDS = pacing.LONGEST_WAIT_SECONDS = math.inf  # however busy the machine is
     return sapwood.train(settings)
 
 

@@ -45,6 +45,7 @@ class _Judged:
         if config is None or not config.judges_completions:
             return cls(frozenset(), False)
         named, takes_any = [*ANSWER_COLUMNS, config.eval.column or ""], False
+        named += [config.eval.judge.column or ""] if config.eval.judge else []
         for reward in config.reward:
             name = reward.name
             if isinstance(name, str) and name in BUILT_IN_OPTIONS:

@@ -17,6 +17,11 @@ class EpisodeChat(Chat):
         self.limit: Finish | None = None  # that a call was refused for
         self._calls: dict[Job, Call] = {}
 
+    @property
+    def is_waiting(self) -> bool:
+        """For the model."""
+        return not all(job.is_done for job in reversed(self.jobs))
+
     def submit(
         self,
         messages: Messages,

@@ -90,7 +90,7 @@ async def run_agent(
     try:
         calls, since = 0, time.monotonic()
         while not (await asyncio.wait([running], timeout=min(1.0, seconds / 4)))[0]:
-            if len(chat.jobs) > calls or not all(job.is_done for job in chat.jobs):
+            if len(chat.jobs) > calls or chat.is_waiting:
                 calls, since = len(chat.jobs), time.monotonic()
             elif time.monotonic() - since > seconds:
                 raise SetupFailure(f"{name} made no call for rollout.tool_timeout={seconds:g} seconds")

@@ -5,6 +5,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from sapwood.episodes.environment import Environment
 from sapwood.episodes.episode import Episode
 from sapwood.episodes.loops import ToolLoop, run_agent, with_opening
 from sapwood.episodes.mcp import connect
+from sapwood.episodes.pacing import Pacer
 from sapwood.episodes.scoring import score_episodes
 from sapwood.episodes.tools import Tool, by_name, schema_of
 from sapwood.episodes.user_code import SetupFailure, Worker
@@ -32,7 +34,7 @@ from sapwood.rewards.combined import RewardResult, Rewards
 from sapwood.runtime.functions import load_function
 from sapwood.runtime.hashing import derive
 from sapwood.sampling.chat import ChatFormat
-from sapwood.sampling.sampler import Sampler
+from sapwood.sampling.sampler import LocalSampler, Sampler
 from sapwood.trees.tree import Branch
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ class Task:
 class Player:
     """Episodes run side by side on an event loop of the player's own, so a slow tool holds up no other episode.
 
-    Any thread may call `play`. Each of the user's mistakes that can be found beforehand is found when it is made.
+    Any thread may call `play`, and a local sampler then runs in it.
     """
 
     def __init__(self, config: Config, renderer: Renderer, max_length: int) -> None:
@@ -102,13 +104,19 @@ class Player:
         self, tasks: Sequence[Task], sampler: Sampler, on_done: Callable[[int], None] | None = None
     ) -> list[Episode]:
         """An episode for each task, in order. `on_done` hears how many have ended."""
-        done = count(1)
+        pacer = Pacer(sampler) if isinstance(sampler, LocalSampler) else None
+        chats: set[EpisodeChat] = set()  # under way
+        ended = 0
 
         async def play_one(task: Task) -> Episode:
+            nonlocal ended
             async with self._room:
-                episode = await self._play(task, sampler)
+                chats.add(chat := EpisodeChat(self._format, pacer or sampler, self._settings, task.seed))
+                episode = await self._play(task, chat)
+                chats.remove(chat)
+            ended += 1
             if on_done:
-                on_done(next(done))
+                on_done(ended)
             return episode
 
         async def play_all() -> list[Episode]:
@@ -119,11 +127,17 @@ class Player:
                 raise errors.exceptions[0] from None
             return [each.result() for each in running]
 
+        def elsewhere() -> int:
+            under_way = min(len(tasks) - ended, self._settings.concurrency)
+            return under_way - sum(chat.is_waiting for chat in chats.copy())
+
+        if pacer:
+            return self._wait(play_all(), lambda playing: pacer.run(playing.done, elsewhere))
         with sampler.serving():
             return self._wait(play_all())
 
-    async def _play(self, task: Task, sampler: Sampler) -> Episode:
-        episode, chat, loop = Episode(), EpisodeChat(self._format, sampler, self._settings, task.seed), None
+    async def _play(self, task: Task, chat: EpisodeChat) -> Episode:
+        episode, loop = Episode(), None
         try:
             if self._agent and self._endpoint:
                 with self._endpoint.open(chat) as base_url:
@@ -198,9 +212,13 @@ class Player:
         self._idle += environments
         return result
 
-    def _wait(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+    def _wait(
+        self, coroutine: Coroutine[Any, Any, Result], meanwhile: Callable[[Future[Result]], None] | None = None
+    ) -> Result:
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
+            if meanwhile:
+                meanwhile(future)
             return future.result()
         except SetupFailure as error:
             raise SapwoodError(printable(f"rollout.environment: {error}. Fix it.")) from None
