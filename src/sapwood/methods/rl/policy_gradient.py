@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -18,8 +19,10 @@ from sapwood.engine.scorer import ForwardOptions, ForwardOutput
 from sapwood.methods.base import Context, Method, StepPlan
 from sapwood.methods.rl import logged
 from sapwood.methods.rl.algorithms import algorithm_of
+from sapwood.methods.rl.correction import ImportanceWeights
 from sapwood.methods.rl.critic import Critic
 from sapwood.methods.rl.kl import KLPenalty
+from sapwood.methods.rl.mixing import Mixture
 from sapwood.methods.rl.rollouts import Layout, OldPolicy, Rollout, RolloutBatch
 from sapwood.methods.rl.watch import Watch, warn_of_settings
 from sapwood.methods.rl.worker import RolloutWorker, load_rewards
@@ -37,6 +40,8 @@ class PolicyGradient(Method):
         turns = config.rollout.max_turns if config.rollout.has_episodes else 1
         self.longest_completion = turns * config.rollout.max_new_tokens if online else context.data.max_length
         warn_of_settings(config)
+        self.correction = settings.correction_for(config.rollout, is_logged=not online)
+        self.mixture = Mixture(context, settings, self.correction)
         self.worker: RolloutWorker | None = None
         if online:
             rewards = load_rewards(context, algorithm.per_token)  # before the weights, so that a mistake is quick
@@ -51,7 +56,7 @@ class PolicyGradient(Method):
                 resample=getattr(settings, "resample", 0),
             )
         else:
-            logged.check(context.data.train)
+            logged.check(context.data.train, "the data", self.correction)
             self.policy = TrainingClient.of(context.setup)
         self.options = ForwardOptions()
         if online:
@@ -59,7 +64,8 @@ class PolicyGradient(Method):
         self.critic = Critic(context, cast(PPOSettings, settings)) if algorithm.has_critic else None
         self.kl_penalty = KLPenalty(context, settings, algorithm, self.policy) if settings.keeps_reference else None
         self.reference_key = self.kl_penalty.key if self.kl_penalty else None
-        self.watch = Watch(context.steps, online=online, dropout=self.policy.has_dropout)
+        is_own = online and not (config.rollout.max_staleness or self.mixture.replay or self.policy.has_dropout)
+        self.watch = Watch(context.steps, online=online, on_policy=is_own)
 
     @property
     def clients(self) -> dict[str, TrainingClient]:
@@ -67,10 +73,12 @@ class PolicyGradient(Method):
 
     def plan_step(self, examples: Sequence[Example], step: int) -> StepPlan:
         collected = self.worker.collect(examples, step) if self.worker else logged.collect(examples)
-        plan = self.learn(collected.rollouts, step)
-        if not plan.metrics:
+        plan = self.learn([*collected.rollouts, *self.mixture.replayed(step, first_group=len(examples))], step)
+        expert = [(self.policy, each) for each in self.mixture.expert_passes(step, self.policy.scorer.device)]
+        if not (plan.metrics or expert):
             logger.warning("Step %d is skipped: no prompt was left with enough scored completions.", step)
-        return replace(plan, metrics={**collected.metrics, **plan.metrics}, samples=collected.samples)
+        metrics = {**collected.metrics, **plan.metrics}
+        return replace(plan, metrics=metrics, samples=collected.samples, more_passes=expert)
 
     def plan_eval(self, examples: Sequence[Example], step: int) -> StepPlan:
         if self.worker:
@@ -109,36 +117,42 @@ class PolicyGradient(Method):
         others = self.settings.entropy_bonus or self.settings.balancing_weight or (kl_penalty and kl_penalty.in_loss)
         runs_all = others or not self.algorithm.needs_advantage
         rows = list(range(len(completions))) if runs_all else advantages.any(1).nonzero()[:, 0].tolist()
-        passes = {self.policy: self._policy_pass(rollouts, advantages, rows)} if rows else {}
+        importance = ImportanceWeights(
+            [completions[row] for row in rows], advantages[rows], self.correction, self.settings.correction_range
+        )
+        passes = {self.policy: self._policy_pass(rollouts, advantages, rows, importance)} if rows else {}
         if self.critic:
             passes[self.critic.client] = self.critic.training_pass(rollouts, values)
-        return StepPlan(passes, metrics, self.settings.updates)
+        return StepPlan(passes, metrics, self.settings.updates, measured=partial(importance.figures, self.policy))
 
-    def _policy_pass(self, rollouts: RolloutBatch, advantages: Tensor, rows: list[int]) -> ForwardPass:
+    def _policy_pass(
+        self, rollouts: RolloutBatch, advantages: Tensor, rows: list[int], importance: ImportanceWeights
+    ) -> ForwardPass:
         settings, scorer = self.settings, self.policy.scorer
         kl_penalty = self.kl_penalty if self.kl_penalty and self.kl_penalty.in_loss else None
         completions = [rollouts.completions[row] for row in rows]
-        layout = Layout.of(completions, scorer, whole=self.algorithm.needs_whole)
+        layout = Layout.of(completions, scorer, whole=self.algorithm.needs_whole or importance.is_by_sequence)
         options = replace(self.options, entropy=settings.entropy_bonus > 0)
         options, reference = kl_penalty.prepare(layout.trees, options) if kl_penalty else (options, None)
         reference = None if reference is None else layout.joined(reference)
         tokens, running = int(rollouts.mask.sum()), int(rollouts.mask[rows].sum())
         shares, divisor = self._averaging(rollouts.mask)
         advantages, shares = advantages[rows], shares[rows]
-        old_policy = OldPolicy(completions, like=advantages)
+        old_policy = OldPolicy(like=advantages)
 
         def terms(output: ForwardOutput) -> dict[str, LossTerm]:
             output = layout.by_episode(output)
             old, share = old_policy.logp(output), output.select(shares)
             loss, clipped = self.algorithm.loss(output.logp, old, output.select(advantages), output.mask, settings)
+            gaps = importance.gaps(output, old)
             terms = {
-                "policy_loss": LossTerm(loss * share, divisor, 1.0),
+                "policy_loss": LossTerm(loss * share * importance(output, gaps), divisor, 1.0),
                 "approx_kl": LossTerm(old - output.logp, running),
             }
             if clipped is not None:
                 terms["clip_fraction"] = LossTerm(clipped, tokens)
-            if old_policy.sampled is not None:
-                terms["sampler_gap"] = LossTerm((old - output.select(old_policy.sampled)).abs(), running)
+            if importance.count:
+                terms["sampler_gap"] = LossTerm(gaps.abs(), importance.count)
             if kl_penalty:
                 kl = kl_penalty.estimate(output, reference)
                 terms |= {"kl": LossTerm(kl, tokens), "kl_loss": LossTerm(kl * share, divisor, kl_penalty.coefficient)}
@@ -165,9 +179,13 @@ class PolicyGradient(Method):
             self.worker.close()
 
     def state(self) -> dict[str, Any]:
-        return {"kl_coefficient": self.kl_penalty.coefficient if self.kl_penalty else 0.0}
+        own = {"kl_coefficient": self.kl_penalty.coefficient if self.kl_penalty else 0.0}
+        return own | self.mixture.state() | (self.worker.state() if self.worker else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        self.mixture.restore(state)
+        if self.worker:
+            self.worker.restore(state)
         # A fork may come from any method, and a fixed coefficient is the settings' to give.
         if self.kl_penalty and self.settings.kl_target and state.get("kl_coefficient"):
             self.kl_penalty.coefficient = state["kl_coefficient"]

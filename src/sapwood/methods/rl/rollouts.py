@@ -132,16 +132,13 @@ class _Joined(ForwardOutput):
 
 
 class OldPolicy:
-    """The log-probabilities of the policy that gave the completions.
+    """The log-probabilities of the policy before it learns from a batch.
 
     They are those of the batch's first update, so no pass is spent on them and that update's ratio is exactly 1.
     """
 
-    def __init__(self, completions: Sequence[Rollout], like: Tensor) -> None:
+    def __init__(self, like: Tensor) -> None:
         self._logp = torch.full_like(like, torch.nan)
-        rows = [torch.tensor(completion.sampled_logp) for completion in completions if completion.sampled_logp]
-        self.sampled = pad_sequence(rows, batch_first=True).to(like.device) if rows else None
-        """The sampler's own figures, which serve only as a check."""
 
     def logp(self, output: ForwardOutput) -> Tensor:
         known = output.select(self._logp)

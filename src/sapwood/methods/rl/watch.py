@@ -26,9 +26,11 @@ class Rule:
 
 
 SOLVED = "Unless the task is solved, check the rewards in samples.jsonl, or raise rollout.group_size or its temperature"
+FRESHER = "Their sampler is far from the trainer: lower rollout.max_staleness or the rate, or log new rollouts"
 UPDATE_RULES = (
     Rule("kl", 1, lambda x: x > 2, "the KL to the starting policy is {:.2f} a token. Raise method.kl_coefficient"),
     Rule("clip_fraction", 3, lambda x: x > 0.3, "{:.0%} of tokens are clipped. Lower method.updates or the rate"),
+    Rule("effective_sample_size", 3, lambda x: x < 0.5, f"rollouts count for {{:.0%}} of their number. {FRESHER}"),
 )
 SAMPLING_RULES = (
     Rule("no_signal", 3, lambda x: x == 1, f"the rewards have given no signal of late. {SOLVED}", "signal"),
@@ -48,8 +50,9 @@ GAP_RULE = Rule("sampler_gap", 3, lambda x: x > 0.1, "sampler and trainer differ
 
 
 class Watch:
-    def __init__(self, steps: int, *, online: bool, dropout: bool) -> None:
-        rules = [*UPDATE_RULES, *(SAMPLING_RULES if online else ()), *(() if dropout else [GAP_RULE])]
+    def __init__(self, steps: int, *, online: bool, on_policy: bool) -> None:
+        """`on_policy` if nothing but rounding should part the sampler from the trainer."""
+        rules = [*UPDATE_RULES, *(SAMPLING_RULES if online else ()), *([GAP_RULE] if on_policy else ())]
         self._recent = {rule: deque[float](maxlen=min(rule.steps, steps)) for rule in rules}
         self._said: set[str] = set()
 

@@ -1,5 +1,6 @@
 """Collects a step's rollouts: samples completions or plays episodes, and has the rewards score them."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,12 +11,14 @@ import numpy as np
 
 from sapwood.client.client import TrainingClient
 from sapwood.client.passes import LossTerm
+from sapwood.client.served import ServedPolicy
 from sapwood.data.records import Example
 from sapwood.engine.setup import make_scorer
 from sapwood.episodes.episode import Episode
 from sapwood.episodes.player import Player, Task, check_failures
 from sapwood.errors import SapwoodError
 from sapwood.methods.base import Context
+from sapwood.methods.rl.queue import Place, RolloutQueue
 from sapwood.methods.rl.rollouts import Rollout
 from sapwood.models.load import load_classifier
 from sapwood.rewards.batch import RewardResult, reward_batch
@@ -90,6 +93,16 @@ class RolloutWorker:
         self._greedy, self._trains_slots, self._mask_truncated = greedy_baseline, trains_slots, mask_truncated
         self._attempts, self._keeps_unscored = resample, keeps_unscored
         config, data = context.config, context.data
+        self._served = ServedPolicy(policy, context.setup) if config.rollout.server else None
+        self._queue = (
+            RolloutQueue(context, self._served, self._play_at)
+            if config.rollout.max_staleness and self._served
+            else None
+        )
+        has_images = any(each.table.index["images"].any() for each in (data.train, data.eval))
+        if has_images and (config.rollout.server or config.rollout.log_rollouts):
+            key = "server" if config.rollout.server else "log_rollouts"
+            raise SapwoodError(f"Some prompts have images, and rollout.{key} takes only token ids. Remove it.")
         self._player = Player(config, data.renderer, data.max_length) if config.rollout.has_episodes else None
         self._has_scores = bool(rewards or (self._player and self._player.reward_name))
         if not (self._has_scores or keeps_unscored):
@@ -100,7 +113,14 @@ class RolloutWorker:
             )
 
     def collect(self, examples: Sequence[Example], step: int) -> Collected:
-        groups = self._run([self._draw(example, step, row) for row, example in enumerate(examples)], step - 1)
+        """Where sampling runs ahead, the step gets the groups that have ended, which need not be for `examples`."""
+        began = time.monotonic()
+        if self._queue:
+            places, examples, played = self._queue.take(step)
+        else:
+            places = [Place(step, row) for row in range(len(examples))]
+            played = self._play_now(list(map(self._draw, examples, places)))
+        waited, groups = time.monotonic() - began, self._scored(examples, played, step - 1)
         baselines = [group.pop().score if self._greedy else 0.0 for group in groups]
         # Resampling favours the prompts that the model sometimes fails, so the figures are of the first draw.
         metrics = self._describe([outcome for group in groups for outcome in group])
@@ -108,47 +128,71 @@ class RolloutWorker:
             pairs = zip(groups, baselines, strict=True)
             metrics["unscored"] = mean_of([None in (o.score, baseline) for group, baseline in pairs for o in group])
         if self._attempts:
-            metrics["resampled"] = LossTerm(self._resample(examples, groups, step), len(groups))
-        shown = self._context.config.rollout.log_groups
+            metrics["resampled"] = LossTerm(self._resample(examples, places, groups, step), len(groups))
+        if self._served:
+            metrics |= _staleness(groups, step)
+            metrics |= {"rollout_wait": LossTerm(waited, 1), "servers": LossTerm(self._served.ready, 1)}
+        settings = self._context.config.rollout
+        shown = None if settings.log_rollouts else settings.log_groups
         samples = self._samples(examples[:shown], groups[:shown], step, is_eval=False)
         return Collected(self._rollouts(examples, groups, baselines), metrics, samples)
 
     def evaluate(self, examples: Sequence[Example], step: int) -> Collected:
         """The greedy episode for each eval prompt, whose environment is given the same seed every time."""
         seed = self._context.config.train.seed
-        groups = self._run([Draw(each, [None], derive(seed, "held out", each.origin)) for each in examples], step)
+        draws = [Draw(each, [None], derive(seed, "held out", each.origin)) for each in examples]
+        groups = self._scored(examples, self._play_now(draws), step)
         metrics = self._describe([group[0] for group in groups])
         samples = self._samples(examples, groups, step, is_eval=True)
         return Collected(self._rollouts(examples, groups, [0.0] * len(groups)), metrics, samples)
 
+    def state(self) -> dict[str, Any]:
+        """For its method's."""
+        return {"queue": self._queue.state(self._policy.step)} if self._queue else {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self._queue:
+            self._queue.restore(state.get("queue", {}))
+
     def close(self) -> None:
         if self._player:
             self._player.close()
+        if self._served:
+            self._served.close()
 
-    def _draw(self, example: Example, step: int, row: int, attempt: int = 0) -> Draw:
+    def _draw(self, example: Example, place: Place, attempt: int = 0) -> Draw:
         seed, size = self._context.config.train.seed, self._context.config.rollout.group_size
-        seeds = [derive(seed, "reply", step, row, i, attempt) for i in range(size)]
-        return Draw(example, [*seeds, *[None] * self._greedy], derive(seed, "row", step, row, attempt))
+        seeds = [derive(seed, "reply", *place, i, attempt) for i in range(size)]
+        return Draw(example, [*seeds, *[None] * self._greedy], derive(seed, "row", *place, attempt))
 
-    def _resample(self, examples: Sequence[Example], groups: list[Group], step: int) -> int:
+    def _resample(self, examples: Sequence[Example], places: Sequence[Place], groups: list[Group], step: int) -> int:
         """Replaces the groups that have no signal. Returns how many more groups were sampled."""
         count = 0
         for attempt in range(1, self._attempts + 1):
             flat = [row for row, group in enumerate(groups) if len({o.score for o in self._usable(group)}) < 2]
             if not flat:
                 break
-            draws = [self._draw(examples[row], step, row, attempt) for row in flat]
-            for row, group in zip(flat, self._run(draws, step - 1), strict=True):
+            played = self._play_now([self._draw(examples[row], places[row], attempt) for row in flat])
+            for row, group in zip(flat, self._scored([examples[row] for row in flat], played, step - 1), strict=True):
                 groups[row] = group
             count += len(flat)
         return count
 
-    def _run(self, draws: Sequence[Draw], steps_done: int) -> list[Group]:
-        """Both halves are dealt out alike, so an episode is scored by the process that has its environment."""
-        played = self._policy.sampling(draws, self.play, self._context.config.rollout, once=self._player is not None)
+    def _play_now(self, draws: Sequence[Draw]) -> list[list[Episode]]:
+        if self._served:
+            return self._served.run(partial(self.play, draws=draws))
+        return self._policy.sampling(draws, self.play, self._context.config.rollout, once=self._player is not None)
+
+    def _play_at(self, example: Example, place: Place, sampler: Sampler) -> list[Episode]:
+        return self.play(sampler, [self._draw(example, place)])[0]
+
+    def _scored(self, examples: Sequence[Example], played: Sequence[list[Episode]], steps_done: int) -> list[Group]:
+        """An episode is scored by the process that played it, which has its environment."""
         check_failures([episode for group in played for episode in group])
-        jobs = [(draw.example, group) for draw, group in zip(draws, played, strict=True)]
-        return self._policy.map(jobs, partial(self._score, steps_done))
+        jobs, score = list(zip(examples, played, strict=True)), partial(self._score, steps_done)
+        if self._served and self._context.config.rollout.environment:  # the first has played them all
+            return self._policy.map([jobs], lambda own: [score(own[0])])[0]
+        return self._policy.map(jobs, score)
 
     def play(self, sampler: Sampler, draws: Sequence[Draw]) -> list[list[Episode]]:
         """It needs only the sampler, and any thread may call it."""
@@ -225,6 +269,8 @@ class RolloutWorker:
             "truncated": mean_of([episode.finish == "length" for episode in episodes]),
             "unscored": mean_of([o.score is None for o in outcomes]),
         }
+        if self._served:
+            del metrics["entropy"]
         if not self._has_scores:
             del metrics["reward"], metrics["unscored"]
         if self._player:
@@ -245,11 +291,29 @@ class RolloutWorker:
         return [
             {"step": step, "held_out": is_eval, "origin": example.origin, "prompt": o.episode.prompt or example.prompt}
             | (o.episode.line() if self._player else {"reply": o.episode.completions[0].text})
+            | (self._tokens(o) if self._context.config.rollout.log_rollouts and not o.episode.failure else {})
             | {"finish": o.episode.finish, "reward": o.score, "rewards": o.parts}
             | ({"extras": o.extras} if o.extras else {})
             for example, group in zip(examples, groups, strict=True)
             for o in group
         ]
+
+    def _tokens(self, outcome: Outcome) -> dict[str, Any]:
+        """What a later run needs to train on it."""
+        rollout = self._rollout(outcome, 0, 0.0)
+        if any(branch.images or branch.latents is not None for branch in rollout.branches):
+            raise SapwoodError("A rollout has images or latents, and rollout.log_rollouts takes only ids. Remove it.")
+        logprobs, places = np.array(rollout.sampled_logp), rollout.places or [np.arange(rollout.length)]
+        return {
+            "sequences": outcome.episode.line()["sequences"],
+            "logprobs": [logprobs[each].tolist() for each in places],
+        }
+
+
+def _staleness(groups: Sequence[Group], step: int) -> dict[str, LossTerm]:
+    completions = (completion for group in groups for o in group for completion in o.episode.completions)
+    ages = [step - 1 - version for completion in completions for version in completion.versions]
+    return {"staleness": mean_of(ages), "staleness_max": LossTerm(max(ages, default=0), 1)}
 
 
 def mean_of(values: Sequence[float | None]) -> LossTerm:
