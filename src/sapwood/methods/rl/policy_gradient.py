@@ -26,6 +26,7 @@ from sapwood.methods.rl.mixing import Mixture
 from sapwood.methods.rl.rollouts import Layout, OldPolicy, Rollout, RolloutBatch
 from sapwood.methods.rl.watch import Watch, warn_of_settings
 from sapwood.methods.rl.worker import RolloutWorker, load_rewards
+from sapwood.methods.teacher import Teacher
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class PolicyGradient(Method):
         warn_of_settings(config)
         self.correction = settings.correction_for(config.rollout, is_logged=not online)
         self.mixture = Mixture(context, settings, self.correction)
+        self.teacher = Teacher.of(context, settings) if settings.teacher else None
         self.worker: RolloutWorker | None = None
         if online:
             rewards = load_rewards(context, algorithm.per_token)  # before the weights, so that a mistake is quick
@@ -58,12 +60,14 @@ class PolicyGradient(Method):
         else:
             logged.check(context.data.train, "the data", self.correction)
             self.policy = TrainingClient.of(context.setup)
+        if self.teacher:
+            self.teacher.join(self.policy)
         self.options = ForwardOptions()
         if online:
             self.options = ForwardOptions(self.policy.scorer.runner.controls.distribution(config.rollout))
         self.critic = Critic(context, cast(PPOSettings, settings)) if algorithm.has_critic else None
         self.kl_penalty = KLPenalty(context, settings, algorithm, self.policy) if settings.keeps_reference else None
-        self.reference_key = self.kl_penalty.key if self.kl_penalty else None
+        self.reference_key = " ".join(each.key for each in (self.kl_penalty, self.teacher) if each) or None
         is_own = online and not (config.rollout.max_staleness or self.mixture.replay or self.policy.has_dropout)
         self.watch = Watch(context.steps, online=online, on_policy=is_own)
 
@@ -115,7 +119,7 @@ class PolicyGradient(Method):
                 advantages = self.algorithm.advantages(rollouts, values, self.settings).float()
         # A completion with no advantage has no gradient, unless the loss has another term. It stays in the divisors.
         others = self.settings.entropy_bonus or self.settings.balancing_weight or (kl_penalty and kl_penalty.in_loss)
-        runs_all = others or not self.algorithm.needs_advantage
+        runs_all = others or self.teacher or not self.algorithm.needs_advantage
         rows = list(range(len(completions))) if runs_all else advantages.any(1).nonzero()[:, 0].tolist()
         importance = ImportanceWeights(
             [completions[row] for row in rows], advantages[rows], self.correction, self.settings.correction_range
@@ -160,7 +164,8 @@ class PolicyGradient(Method):
                 terms["entropy_loss"] = LossTerm(-output.tokens["entropy"] * share, divisor, settings.entropy_bonus)
             return terms
 
-        return ForwardPass(layout.trees, terms, options)
+        own = ForwardPass(layout.trees, terms, options)
+        return self.teacher.added_to(own, completions, shares[:, 0], divisor) if self.teacher else own
 
     def _averaging(self, mask: Tensor) -> tuple[Tensor, int]:
         """Each token's share in the sum of losses, and what that sum is divided by."""
@@ -175,6 +180,8 @@ class PolicyGradient(Method):
             self.kl_penalty.adapt(metrics["kl"], int(metrics["replies"]))
 
     def close(self) -> None:
+        if self.teacher:
+            self.teacher.close()
         if self.worker:
             self.worker.close()
 

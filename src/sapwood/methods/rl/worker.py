@@ -130,7 +130,7 @@ class RolloutWorker:
         if self._attempts:
             metrics["resampled"] = LossTerm(self._resample(examples, places, groups, step), len(groups))
         if self._served:
-            metrics |= _staleness(groups, step)
+            metrics |= _staleness(groups, self._policy.step)
             metrics |= {"rollout_wait": LossTerm(waited, 1), "servers": LossTerm(self._served.ready, 1)}
         settings = self._context.config.rollout
         shown = None if settings.log_rollouts else settings.log_groups
@@ -310,9 +310,9 @@ class RolloutWorker:
         }
 
 
-def _staleness(groups: Sequence[Group], step: int) -> dict[str, LossTerm]:
+def _staleness(groups: Sequence[Group], steps_done: int) -> dict[str, LossTerm]:
     completions = (completion for group in groups for o in group for completion in o.episode.completions)
-    ages = [step - 1 - version for completion in completions for version in completion.versions]
+    ages = [steps_done - version for completion in completions for version in completion.versions]
     return {"staleness": mean_of(ages), "staleness_max": LossTerm(max(ages, default=0), 1)}
 
 
