@@ -5,6 +5,7 @@ import sqlite3
 import sys
 import threading
 
+import httpx
 import pytest
 
 from sapwood.config.rewards import RewardSettings
@@ -148,6 +149,13 @@ def dead_server():
         raise RuntimeError("The client could not connect") from error
 
 
+def hides_a_refusal(row, base_url):
+    with httpx.Client(base_url=base_url, trust_env=False) as client:
+        for role in ("user", "narrator"):
+            client.post("chat/completions", json={"model": "any", "messages": [{"role": role, "content": "Hi"}]})
+    return 0.0
+
+
 def environment(**methods):
     return {"environment": type("Env", (), {"reset": lambda self: None, "get_reward": lambda self: 1} | methods)}
 
@@ -161,6 +169,7 @@ def environment(**methods):
         (environment(step=lambda self, text: "seen"), "not (observation, reward, done)"),
         (environment(get_reward=lambda self: float("nan")), "Env.get_reward gave nan"),
         ({"agent": lambda row, base_url: sys.exit(1)}, "The agent lambda raised SystemExit"),
+        ({"agent": hides_a_refusal}, "has the role 'narrator'"),
         ({"agent": lambda row, base_url: 1.0}, "never called the model"),
         ({"agent": lambda row, base_url: asyncio.sleep(99), "tool_timeout": 0.05}, "made no call for"),
     ],

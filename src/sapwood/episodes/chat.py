@@ -5,6 +5,7 @@ from typing import Any
 
 from sapwood.config.rollout import RolloutSettings
 from sapwood.episodes.episode import Episode, Finish
+from sapwood.errors import SapwoodError
 from sapwood.sampling.chat import Call, Chat, ChatFormat, LimitReached, Messages, Tools, Turn
 from sapwood.sampling.completions import Job
 from sapwood.sampling.sampler import Sampler
@@ -15,6 +16,7 @@ class EpisodeChat(Chat):
         super().__init__(format, sampler, settings, seed)
         self.jobs: list[Job] = []
         self.limit: Finish | None = None  # that a call was refused for
+        self._refusal: str | None = None  # why its last request could not be taken, if for no limit
         self._calls: dict[Job, Call] = {}
 
     @property
@@ -42,7 +44,11 @@ class EpisodeChat(Chat):
             except LimitReached:
                 self.limit = "length"
                 raise
+            except SapwoodError as error:
+                self._refusal = str(error)
+                raise
             self.jobs += turn.jobs
+            self._refusal = None
         return turn
 
     def _allowed(self, asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,12 +69,15 @@ class EpisodeChat(Chat):
         return call
 
     def record(self, episode: Episode) -> None:
-        """Fills in what the model saw and wrote. A fault of the sampler is raised, whatever an agent made of it."""
+        """Fills in what the model saw and wrote. An agent may have hidden a refusal, or a fault of the sampler."""
         with self._lock:
             jobs = list(self.jobs)
         if error := next((job.error for job in jobs if job.error), None):
             raise error
+        episode.failure = self._refusal or episode.failure
         if not (calls := [self._calls[job] for job in jobs if job in self._calls]):
+            cause = "Its prompt leaves no room in data.max_length" if self.limit else "The agent never called the model"
+            episode.failure = episode.failure or cause
             return
         episode.completions = [call.completion for call in calls]
         episode.prompt, episode.tools = calls[0].prompt.messages, calls[-1].prompt.tools

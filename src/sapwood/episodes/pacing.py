@@ -1,7 +1,7 @@
 """Keeps the timing of threads out of what is sampled, for as long as tools are quick.
 
-A completion's batch-mates change its rounding, which in bf16 changes a token now and then. So turns do not start as they
-come. After every few steps the sampler waits until each episode has asked for its next turn, and starts those in a
+A completion's batch-mates change its rounding, which in bf16 changes a token now and then. So turns do not start at
+once. After every few steps the sampler waits until each episode has asked for its next turn, and starts those in a
 fixed order. Once that has cost too much time it waits no more, so that a slow tool does not stall decoding.
 """
 

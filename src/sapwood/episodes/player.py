@@ -85,10 +85,8 @@ class Player:
         if self._agent:
             from sapwood.serving.endpoint import Endpoint  # a web framework takes long to import
 
-            self._endpoint, self.reward_name = (
-                self._resources.enter_context(Endpoint(model)),
-                callable_name(self._agent),
-            )
+            self._endpoint = self._resources.enter_context(Endpoint(model))
+            self.reward_name = callable_name(self._agent)
             return
         for server in self._settings.mcp:
             self._tools += self._resources.enter_context(connect(server, self._settings.tool_timeout))
@@ -148,14 +146,12 @@ class Player:
                 loop = ToolLoop(chat, episode, tools, environment, environment.worker if environment else Worker())
                 await loop.run(*await self._opening(task, environment))
         except (SetupFailure, SapwoodError) as error:
-            episode.failure = printable(f"{task.example.origin}: {str(error).rstrip('.')}.")
+            episode.failure = str(error)
         chat.record(episode)
-        if not (episode.completions or episode.failure):
-            cause = "its prompt leaves no room in data.max_length" if chat.limit else "the agent never called the model"
-            episode.failure = printable(f"{task.example.origin}: {cause}.")
         if loop:
             episode.messages += map(_without_pixels, loop.observed)
         if episode.failure:  # its environment is not used again, as it may be stuck
+            episode.failure = printable(f"{task.example.origin}: {episode.failure.rstrip('.')}.")
             episode.finish, episode.reward = "failed", None
         elif loop and loop.environment and self._holds:
             episode.ticket = next(self._tickets)
@@ -179,7 +175,7 @@ class Player:
             # 32 bits are as many as NumPy's global generator takes.
             messages = with_opening(messages, await environment.reset(_row(example), task.row_seed % 2**32))
         if not any(message["content"] for message in messages):
-            raise SetupFailure("it has no prompt. Give it a 'prompt', or have an environment's reset return one")
+            raise SetupFailure("It has no prompt. Give it a 'prompt', or have an environment's reset return one")
         schemas = [tool.schema for tool in self._tools_with(environment).values()]
         if schemas and example.tools and example.tools != schemas:
             self._format.warn_once("Some rows have 'tools' of their own. The model is shown only those that can run.")

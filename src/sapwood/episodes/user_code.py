@@ -13,6 +13,7 @@ from typing import Any
 
 from sapwood.rewards.arguments import plain
 from sapwood.rewards.awaiting import background_loop
+from sapwood.rewards.deadline import exit_despite_stuck_threads
 from sapwood.runtime.functions import describe_failure
 
 Outcome = tuple[Any, BaseException | None]  # asyncio would take SystemExit, StopIteration or CancelledError as its own
@@ -50,6 +51,7 @@ class Worker:
                     awaited = asyncio.run_coroutine_threadsafe(_outcome(result), background_loop()[0])
                     result, error = await asyncio.wrap_future(awaited)
         except TimeoutError:
+            exit_despite_stuck_threads()
             raise SetupFailure(f"{name} did not return within rollout.tool_timeout={seconds:g} seconds") from None
         if error is not None:
             raise Raised(name, error)
