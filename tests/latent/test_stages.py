@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import sapwood
 from sapwood.config.root import Config
 from sapwood.data.prepare import prepare_data
 from sapwood.engine.latents import run_latent
@@ -30,6 +31,8 @@ CASES = [
     (3, {"edge_mask_schedule": "linear", "edge_mask_start": 0.5}, naive.CAUSAL),
     (3, {"alignment_layers": "last", "online_teacher": True, "alignment_weight": 30}, naive.CAUSAL | {"mask_latent"}),
     (3, {"alignment_weight": 0}, naive.CAUSAL),
+    (2, {"as_released": True}, naive.DEFAULT),
+    (3, {"as_released": True}, naive.CAUSAL),
 ]
 
 
@@ -55,9 +58,8 @@ def where(branch, *roles):
 @torch.no_grad()
 def naive_targets(teacher, branch, s, image_processor):
     if s.stage == 3:
-        latents, states = naive.both_passes(
-            teacher, branch, naive.dense_mask(branch.roles, TEACHERS_SWITCHES), image_processor=image_processor
-        )
+        visible = naive.dense_mask(branch.roles, naive.CAUSAL if s.as_released else TEACHERS_SWITCHES)
+        latents, states = naive.both_passes(teacher, branch, visible, image_processor=image_processor)
         return states[:, where(branch, Role.SLOT)] if s.alignment_layers == "all" else latents[None]
     states = naive.forward(teacher, *naive.inputs(teacher, branch, image_processor), np.tri(len(branch), dtype=bool))
     in_image = np.isin(branch.roles, (Role.AUXILIARY_PATCH, Role.AUXILIARY_FRAME))
@@ -75,6 +77,8 @@ def naive_losses(model, teacher, examples, s, switches, image_processor):
         dropped = np.flatnonzero(dropped_patches(branch.roles, share, derive(42, "edge mask", 1, index)))
         visible = naive.dense_mask(branch.roles, switches, dropped)
         first_visible = np.tri(len(branch), dtype=bool) if s.stage == 3 else visible
+        if s.as_released and s.stage == 2:
+            visible, first_visible = naive.released_masks(branch.roles)
         latents, states = naive.both_passes(model, branch, visible, first_visible, image_processor)
         labelled = where(branch, Role.OBSERVATION) if s.observations_only else np.flatnonzero(branch.trained)
         emphasis = 2.0 if s.stage == 1 else 4.0
@@ -95,13 +99,14 @@ def naive_losses(model, teacher, examples, s, switches, image_processor):
             own = states[:, where(branch, *roles)]
             own = own if s.alignment_layers == "all" else latents[None] if s.stage == 3 else own[-1:]
             target = naive_targets(teacher, example.teacher.branches[0], s, image_processor)
-            distances.append(1 - ((own * target).sum(-1) / own.norm(dim=-1) / target.norm(dim=-1)).mean())
+            axis = 1 if s.as_released else -1
+            distances.append(1 - ((own * target).sum(axis) / own.norm(dim=axis) / target.norm(dim=axis)).mean())
     return text / total, torch.stack(distances).mean() if distances else torch.zeros(()), all_latents
 
 
 @pytest.mark.parametrize(
     ("family", "case"),
-    [*(("idefics3", case) for case in (0, 1, 2, 4, 5, 7)), *(("qwen2_5_vl", case) for case in (0, 1, 3, 5, 6))],
+    [*(("idefics3", case) for case in (0, 1, 2, 4, 5, 7, 9)), *(("qwen2_5_vl", case) for case in (0, 1, 3, 5, 6, 8))],
 )
 def test_losses_and_gradients_equal_a_naive_implementation(staged, family, case):
     stage, options, switches = CASES[case]
@@ -125,6 +130,24 @@ def test_losses_and_gradients_equal_a_naive_implementation(staged, family, case)
     assert metrics.get("alignment_loss", 0) == pytest.approx(alignment.item(), rel=1e-4)
     assert metrics["loss"] == pytest.approx((text + weighted).item(), rel=1e-4)
     plain.assert_same_gradients(plain.gradients(method.policy.model), plain.gradients(model))
+
+
+@pytest.mark.parametrize(("stage", "switches"), [(2, naive.DEFAULT | {"mask_question_image"}), (3, naive.CAUSAL)])
+def test_score_makes_the_latents_and_needs_no_teacher(staged, stage, switches):
+    options = naive.our_settings(switches) if stage == 2 else {}
+    layer = steps.settings(latent.layer(stage, staged(stage), **options) | {"data": latent.rows()})
+    data, model = prepare_data(Config(**layer)), stock("idefics3", stage)
+    expected = []
+    for row in data.rows():
+        if row.example is None:
+            expected.append(None)
+            continue
+        (branch,) = row.example.tree.branches
+        visible, labelled = naive.dense_mask(branch.roles, switches), np.flatnonzero(branch.trained)
+        _, states = naive.both_passes(model, branch, visible, image_processor=data.renderer.image_processor)
+        logp = model.lm_head(states[-1, labelled - 1]).log_softmax(-1)[range(len(labelled)), branch.ids[labelled]]
+        expected.append(pytest.approx([logp.sum().item()], rel=1e-4))
+    assert [line["logprobs"] for line in sapwood.score(layer)] == expected and expected.count(None) == 1
 
 
 def test_the_alignment_gradient_reaches_the_weights_only_through_the_latents(staged):

@@ -129,6 +129,16 @@ def dense_mask(roles, switches, dropped=()):
     return np.tril(mask) | np.eye(len(roles), dtype=bool)
 
 
+def released_masks(roles):
+    """Stage 2's second and first pass under the default switches, as the released code has them."""
+    causal, slots = np.tri(len(roles), dtype=bool), roles == Role.SLOT
+    second = causal.copy()
+    for patches, own, _ in locate(roles.tolist()):
+        second[np.ix_(np.setdiff1d(range(len(roles)), own), patches)] = False
+    unmasked = slots | np.isin(roles, (Role.AUXILIARY_PATCH, Role.AUXILIARY_FRAME, Role.START))
+    return second, np.where(unmasked[:, None], causal, second)
+
+
 def inputs(model, branch, image_processor=None):
     """The embeddings [1, length, width] and the position ids that the stock model hands to its decoder."""
     ids = torch.tensor(branch.ids).long()[None]

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from sapwood.config.data import ImageBudget
 from sapwood.config.model import Location
 from sapwood.config.section import Section
+from sapwood.errors import SapwoodError
 from sapwood.trees.visibility import Rules, View
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -20,10 +21,8 @@ TEACHER_KEYS = (
     "alignment_at",
     "latent_only_weight",
 )
-STAGE_2_KEYS = (
-    *("observations_only", "alignment_at", "latent_only_weight"),
-    *("hide_question_images", "slots_see_context", "hide_auxiliary_images", "observations_see"),
-)
+STAGE_2_SWITCHES = ("hide_question_images", "slots_see_context", "hide_auxiliary_images", "observations_see")
+STAGE_2_KEYS = ("observations_only", "alignment_at", "latent_only_weight", *STAGE_2_SWITCHES)
 STAGE_3_KEYS = ("edge_mask_ratio", "edge_mask_schedule", "edge_mask_start", "edge_mask_end")
 
 # By the stage, the default (total, each) of image tokens.
@@ -70,7 +69,9 @@ class LatentSettings(Section):
     hide_slots: bool = False
     """Stages 2 and 3: hide a block's slots from the tokens after them."""
     observations_see: View = "context"
-    """Stage 2: what an observation's tokens see besides each other."""
+    """Stage 2: what an observation's tokens see besides each other. Its first is predicted from outside it."""
+    as_released: bool = False
+    """Stages 2 and 3: take the masks and the cosine from Monet's released code, where that departs from its paper."""
 
     edge_mask_ratio: Share = 0.0
     """Stage 3: each step draws a share up to this of question patches, to hide from the text after the latents."""
@@ -115,6 +116,11 @@ class LatentSettings(Section):
         left = 1 - progress if self.edge_mask_schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.edge_mask_end + (self.edge_mask_start - self.edge_mask_end) * left
 
+    def check_trainable(self) -> None:
+        """`inspect` and `score` can do without a teacher."""
+        if self.stage == 3 and self.has_teacher and self.teacher is None:
+            raise SapwoodError("Stage 3 learns its latents from stage 2's result. Name that run as method.teacher.")
+
     def _aligned_tokens_see_slots(self) -> bool:
         view = self.observations_see if self.alignment_at == "observations" else "context"
         if self.hide_slots:
@@ -128,10 +134,12 @@ class LatentSettings(Section):
         if self.stage != 3:
             self.refuse_changed(*STAGE_3_KEYS, because="it is for stage 3")
         if self.stage == 1:
-            keys = ("slots", "alignment_weight", "hide_slots", *TEACHER_KEYS)
+            keys = ("slots", "alignment_weight", "hide_slots", "as_released", *TEACHER_KEYS)
             self.refuse_changed(*keys, because="stage 1 has no latents and no teacher")
         if not self.alignment_weight:
             self.refuse_changed(*TEACHER_KEYS, because="alignment_weight is 0")
+            if self.stage == 3:
+                self.refuse_changed("as_released", because="alignment_weight is 0")
         if self.observations_only:
             self.refuse_changed("observation_weight", because="observations_only leaves no other token to outweigh")
         if self.edge_mask_schedule:
@@ -143,6 +151,8 @@ class LatentSettings(Section):
                 "the alignment reaches the weights only through the latents, which hide_slots or observations_see "
                 "hides from the aligned tokens. Set latent_only_weight=0, or let them see the slots"
             )
-        if self.stage == 3 and self.has_teacher and self.teacher is None:
-            raise ValueError("stage 3 learns its latents from stage 2's result. Name that run as method.teacher")
+        if self.as_released:
+            for key in (*STAGE_2_SWITCHES, "hide_slots", "alignment_layers", "alignment_at"):
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"as_released follows the released recipe, which leaves {key} unset. Remove one")
         return self

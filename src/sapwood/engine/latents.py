@@ -35,9 +35,7 @@ class Row:
     branch: Branch
     mask: AttentionMask
     watched: Indices  # the positions whose states are wanted
-    first_mask: AttentionMask | None = (
-        None  # the mask that the latents are produced under, where `mask` would give others
-    )
+    first_mask: AttentionMask | None = None  # that the latents are produced under, where `mask` would give others
     zeroed: bool = False  # for all of a pass's rows or none: the slots take zeros, to show what the latents are worth
 
     @cached_property
@@ -76,16 +74,18 @@ def run_latent(runner: ModelRunner, rows: Sequence[Row], layers: Layers) -> Ran:
     if thinking:
         slots = np.concatenate([pack.offsets[index] + row.slots for index, row in thinking.items()])
         places = send(slots, fed.device)
-        filled = torch.zeros_like(pack.embeddings) if rows[0].zeroed else pack.think(opening)
+        is_apart = any(row.first_mask for row in rows)
+        first_opening = pack.run(openings, pack.embeddings, {}, first=True) if is_apart else opening
+        filled = torch.zeros_like(pack.embeddings) if rows[0].zeroed else pack.think(first_opening)
         fed = filled[places].requires_grad_(torch.is_grad_enabled())
         fill = partial(pack.embeddings.index_copy, 0, places)
         rests = {index: range(row.slots[0], len(row.branch)) for index, row in thinking.items()}
         parts.append(pack.run(rests, fill(fed), opening.memories, remember=False, all_layers=all_layers))
         first = parts[-1]
-        if torch.is_grad_enabled() and any(row.first_mask for row in rows):
+        if torch.is_grad_enabled() and is_apart:
             blocks = {index: range(row.slots[0], row.slots[-1] + 1) for index, row in thinking.items()}
-            first = pack.run(blocks, fill(fed.detach()), opening.memories, remember=False, first=True)
-        produced = pack.at(slots - 1, [opening, first], -1)
+            first = pack.run(blocks, fill(fed.detach()), first_opening.memories, remember=False, first=True)
+        produced = pack.at(slots - 1, [first_opening, first], -1)
     watched = np.concatenate([pack.offsets[index] + row.watched for index, row in enumerate(rows)])
     wanted = {"all": range(len(opening.layers)), "input": [0], "last": [-1]}[layers]
     by_layer = torch.stack([pack.at(watched, parts, layer) for layer in wanted])

@@ -1,6 +1,6 @@
 """Latent visual reasoning: the role of each token in a row, and who sees whom."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import pairwise
 from typing import Literal
@@ -41,6 +41,7 @@ class Rules:
     hide_auxiliary_images: bool = False
     hide_slots: bool = False
     observations_see: View = "context"
+    as_released: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +50,25 @@ class AttentionMask:
 
     runs: NDArray[np.int64]  # [length], each token's run
     allowed: Flags  # [runs, length], before causality
+    sees_itself: Flags  # [runs]
 
     def of(self, queries: range) -> Flags:
-        """[queries, keys up to the last query]: true where visible. Each token sees itself, and none after it."""
+        """[queries, keys up to the last query]: true where visible. No token sees one after it."""
         rows, keys = np.arange(queries.start, queries.stop)[:, None], np.arange(queries.stop)
-        return self.allowed[self.runs[rows[:, 0]], : queries.stop] & (keys < rows) | (keys == rows)
+        runs = self.runs[rows[:, 0]]
+        return self.allowed[runs, : queries.stop] & (keys < rows) | self.sees_itself[runs, None] & (keys == rows)
+
+    def lifted(self, tokens: Flags) -> "AttentionMask":
+        """With plain causal attention for the runs of these `tokens`."""
+        runs = np.isin(np.arange(len(self.allowed)), self.runs[tokens])
+        return replace(self, allowed=self.allowed | runs[:, None], sees_itself=self.sees_itself | runs)
 
     @property
     def causal_length(self) -> int:
-        """The number of leading tokens that see all that comes before them."""
+        """The number of leading tokens that see themselves and all that comes before them."""
         length = len(self.runs)
         first_hidden = np.where(self.allowed.all(1), length, self.allowed.argmin(1))
-        departs = np.flatnonzero(first_hidden[self.runs] < np.arange(length))
+        departs = np.flatnonzero((first_hidden[self.runs] < np.arange(length)) | ~self.sees_itself[self.runs])
         return int(departs[0]) if len(departs) else length
 
 
@@ -95,10 +103,13 @@ def attention_mask(roles: NDArray[np.uint8], rules: Rules, dropped: Flags | None
                 "question_text_and_slots": (roles == Role.PROMPT) | slots,
             }[rules.observations_see]
         seen[start:stop] = True
+        if rules.as_released and role == Role.AUXILIARY_PATCH:
+            seen &= ~auxiliary
         if dropped is not None and len(ends) and start > ends[-1]:
             seen &= ~dropped
         lines.append(seen)
-    return AttentionMask(np.repeat(np.arange(len(lines)), np.diff(bounds)), np.stack(lines))
+    sees_itself = ~(auxiliary[bounds[:-1]] & rules.as_released)
+    return AttentionMask(np.repeat(np.arange(len(lines)), np.diff(bounds)), np.stack(lines), sees_itself)
 
 
 def dropped_patches(roles: NDArray[np.uint8], share: float, seed: int) -> Flags:

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import asdict
 
-from sapwood.client.client import TrainingClient
 from sapwood.config.latent import LatentSettings
 from sapwood.config.model import ModelSettings
+from sapwood.engine.scorer import Scorer
 from sapwood.errors import SapwoodError
 from sapwood.hub.latent_record import LatentRecord
 from sapwood.hub.parts import load_config, load_tokenizer
@@ -43,7 +44,22 @@ def check_teacher(context: Context, settings: LatentSettings) -> tuple[ModelSett
                 f"The teacher {teacher.name} is {_shape(teacher)}, and the model is {_shape(student)}, so their "
                 "states cannot be compared. Name a teacher that was trained from the same model."
             )
+    if settings.as_released:
+        return teacher, Rules()  # the released code builds stage 3's teacher a mask, and does not pass it on
     return teacher, record.rules if record else LatentSettings(stage=settings.stage - 1).rules
+
+
+def check_scored(model: ModelSettings, settings: LatentSettings) -> None:
+    """A default must not take the place of what the model was trained with. A setting that is given may."""
+    record = LatentRecord.load(model)
+    if record and record.slots:
+        trained = {"slots": record.slots, **(asdict(record.rules) if record.stage == settings.stage else {})}
+        for key in trained:
+            if key not in settings.model_fields_set and trained[key] != getattr(settings, key):
+                raise SapwoodError(
+                    f"{model.name} was trained with method.{key}={str(trained[key]).lower()}, which is not the "
+                    "default. Add that setting, or give the run's config.yaml."
+                )
 
 
 def check_stage(model: ModelSettings, key: str, stages: Collection[int], needs: str) -> LatentRecord | None:
@@ -61,8 +77,8 @@ def check_stage(model: ModelSettings, key: str, stages: Collection[int], needs: 
     )
 
 
-def check_packed(client: TrainingClient) -> None:
-    runner = client.scorer.runner
+def check_packed(scorer: Scorer) -> None:
+    runner = scorer.runner
     if not (runner.packed and runner.separate_head):
         raise SapwoodError(
             "Stages 2 and 3 of latent_sft need Sapwood's own attention, and this run is on the plain path. "

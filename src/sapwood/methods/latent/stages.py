@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from sapwood.client.passes import ForwardPass, LossTerm, RowAccumulator
+from sapwood.config.latent import LatentSettings
 from sapwood.data.records import Example
 from sapwood.engine.latents import Ran, Row
 from sapwood.engine.scorer import ForwardOptions, ForwardOutput
@@ -20,7 +21,7 @@ from sapwood.methods.latent.teacher import Alignment, Teacher
 from sapwood.methods.supervised import Supervised
 from sapwood.runtime.hashing import derive
 from sapwood.trees.tree import Branch
-from sapwood.trees.visibility import Role, Rules, attention_mask, dropped_patches
+from sapwood.trees.visibility import Flags, Role, Rules, attention_mask, dropped_patches
 
 
 class LatentSFT(Supervised):
@@ -42,7 +43,7 @@ class LatentSFT(Supervised):
         super().__init__(context)
         slots = settings.slots if settings.stage > 1 else None
         if slots:
-            check_packed(self.policy)
+            check_packed(self.policy.scorer)
         LatentRecord(settings.stage, slots, settings.rules).write(self.policy.model.generation_config)
 
     def plan_step(self, examples: Sequence[Example], step: int) -> StepPlan:
@@ -85,13 +86,8 @@ class LatentSFT(Supervised):
         return StepPlan({self.policy: forward_pass})
 
     def _row(self, branch: Branch, share: float, step: int, index: int) -> Row:
-        roles, settings = np.asarray(branch.roles), self.settings
-        dropped = dropped_patches(roles, share, derive(self._seed, "edge mask", step, index))
-        # Stage 3 produces its latents under no mask. The edge mask begins after the last of them anyway.
-        first_mask = attention_mask(roles, Rules()) if settings.stage == 3 and settings.hide_slots else None
-        return Row(
-            branch, attention_mask(roles, settings.rules, dropped), self._alignment.in_student(branch), first_mask
-        )
+        dropped = dropped_patches(np.asarray(branch.roles), share, derive(self._seed, "edge mask", step, index))
+        return student_row(branch, self.settings, dropped)
 
     def _terms(self, output: ForwardOutput, text: LossTerm, targets: Mapping[int, Tensor]) -> dict[str, LossTerm]:
         assert output.latent is not None
@@ -103,7 +99,8 @@ class LatentSFT(Supervised):
                 for row, own in zip(output.rows.tolist(), ran.watched, strict=True)
                 if row in targets
             ]
-            distance = sum((_distance(*pair) for pair in pairs), torch.zeros((), device=output.mask.device))
+            axis = 1 if settings.as_released else 2
+            distance = sum((_distance(*pair, axis) for pair in pairs), torch.zeros((), device=output.mask.device))
             latent_only = settings.latent_only_weight if settings.stage == 2 else 0.0
             alignment = LossTerm(distance, len(targets), settings.alignment_weight)
             through_latents = through_latents + (latent_only or 1.0) * _loss(alignment)
@@ -115,13 +112,25 @@ class LatentSFT(Supervised):
         return {"text_loss": text, **terms}
 
 
+def student_row(branch: Branch, settings: LatentSettings, dropped: Flags | None = None) -> Row:
+    """A row of stage 2 or 3 under its masks, with the `dropped` patches as its edge mask."""
+    roles, first_mask = np.asarray(branch.roles), None
+    mask = attention_mask(roles, settings.rules, dropped)
+    if settings.stage == 3 and settings.hide_slots:
+        # Stage 3 produces its latents under no mask. The edge mask begins after the last of them anyway.
+        first_mask = attention_mask(roles, Rules())
+    if settings.stage == 2 and settings.as_released:
+        first_mask = mask.lifted(np.isin(roles, (Role.AUXILIARY_PATCH, Role.AUXILIARY_FRAME, Role.START, Role.SLOT)))
+    return Row(branch, mask, Alignment(settings).in_student(branch), first_mask)
+
+
 def _loss(term: LossTerm) -> Tensor:
     return torch.as_tensor(term.values).sum() * (term.weight / term.divisor)
 
 
-def _distance(student: Tensor, teacher: Tensor) -> Tensor:
-    """The mean of 1 − cos, taken across the width of [layers, positions, width]."""
-    return (1 - cosine_similarity(student.float(), teacher.to(student.device).float(), dim=-1)).mean()
+def _distance(student: Tensor, teacher: Tensor, axis: int) -> Tensor:
+    """The mean of 1 − cos, taken across one axis of [layers, positions, width]."""
+    return (1 - cosine_similarity(student.float(), teacher.to(student.device).float(), dim=axis)).mean()
 
 
 def _proxy(loss: Tensor, ran: Ran) -> Tensor:

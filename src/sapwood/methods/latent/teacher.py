@@ -54,7 +54,7 @@ class Teacher:
         self._alignment = Alignment(settings)
         model, self._rules = check_teacher(context, settings)
         client = TrainingClient.frozen(context.setup, model)
-        check_packed(client)
+        check_packed(client.scorer)
         keys = client.scorer.fingerprint(client.adapter)
         if context.saved_reference not in (None, keys.weights):
             raise SapwoodError(
