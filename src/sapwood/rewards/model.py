@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sapwood.data.records import Record, RowError
+from sapwood.data.marks import image_mark
+from sapwood.data.records import Picture, Record, RowError
 from sapwood.data.templates import Renderer
+from sapwood.data.vision import pixels
 from sapwood.engine.scorer import Scorer
 from sapwood.errors import SapwoodError
 from sapwood.models.load import is_classifier
 from sapwood.rewards.answers import Text, after_reasoning
+from sapwood.runtime.hashing import digest
 from sapwood.trees.tree import Branch, Tree
 
 logger = logging.getLogger(__name__)
@@ -36,6 +40,29 @@ def answered(prompt: Any, completion: Any, tools: Any) -> Record:
     return Record(prompt, (completion,), (0.0,), tools)
 
 
+def _with_marks(prompt: Text, known: dict[str, Picture]) -> tuple[Text, dict[str, Picture]]:
+    """A prompt as rewards get it, with a mark for each image part. A group's image is encoded once, into `known`."""
+    images: dict[str, Picture] = {}
+
+    def spelled(part: dict[str, Any]) -> str:
+        if part["type"] == "text":
+            return str(part["text"])
+        image, mark = part["image"], image_mark(len(images))
+        if (key := digest(repr(image.size), image.tobytes())) not in known:
+            content = pixels.encode(image)
+            known[key] = Picture(content, "prompt", digest(content), image.size)
+        images[mark] = known[key]
+        return mark
+
+    if isinstance(prompt, str):
+        return prompt, images
+    turns = [
+        turn if isinstance(turn["content"], str) else {**turn, "content": "".join(map(spelled, turn["content"]))}
+        for turn in prompt
+    ]
+    return turns, images
+
+
 class RewardModelFunction:
     """Scores whole chats, as the model's own template writes them. One that it cannot read whole gets None."""
 
@@ -46,12 +73,15 @@ class RewardModelFunction:
         self._renderer, self._scorer = Renderer.load(name, whole_chats=True), make_scorer(name)
 
     def __call__(self, prompts: list[Text], completions: list[Text], tools: list[Any]) -> list[float | None]:
-        if any(
-            not isinstance(turn["content"], str) for prompt in prompts if isinstance(prompt, list) for turn in prompt
-        ):
-            raise SapwoodError(f"A prompt has an image, and the reward model {self._name} takes none. Use a function.")
-        rows = zip(prompts, completions, tools, strict=True)
-        records = [answered(prompt, completion, offered) for prompt, completion, offered in rows]
+        records, known = [], dict[str, Picture]()
+        for prompt, completion, offered in zip(prompts, completions, tools, strict=True):
+            marked, images = _with_marks(prompt, known)
+            records.append(replace(answered(marked, completion, offered), images=images))
+        if self._renderer.image_processor is None and known:
+            raise SapwoodError(
+                f"A prompt has an image, and the reward model {self._name} takes none. "
+                "Train one from a vision-language model with method=reward, or use a function."
+            )
         limit = self._renderer.context_length or UNLIMITED
         trees: list[Tree | None] = []
         for row in self._renderer.render(records, "scored", max_length=limit, truncation="drop"):
