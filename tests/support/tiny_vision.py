@@ -92,7 +92,7 @@ def make_model(family, seed=0, markup=False, tied=False, **text_overrides):
     vision = {"hidden_size": 16, "intermediate_size": 24, "initializer_range": 0.2}
     if family == "idefics3":
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": TILE, "patch_size": 8}
-        text["model_type"] = "llama"
+        text.setdefault("model_type", "llama")
         own = {"scale_factor": 2, "image_token_id": number("<image>"), "pad_token_id": 0}
     else:
         vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": text["hidden_size"]}
