@@ -11,7 +11,7 @@ import pygal
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from sapwood.report.figures import figure, size
+from sapwood.report.figures import figure, is_share, size
 from sapwood.report.history import Curve
 
 MOST_POINTS = 120  # on a line, however long the run
@@ -31,7 +31,7 @@ class Line:
 def chart(metric: str, runs: Sequence[tuple[Curve, Curve]]) -> Markup:
     """`runs` holds each run's training and eval curve, either of which may be empty."""
     lines = []
-    for index, (training, eval_curve) in enumerate(runs):
+    for index, (training, eval_curve) in reversed([*enumerate(runs)]):  # the leader is drawn on top
         is_noisy = len(training) >= SMOOTHED_FROM and metric not in EXACT
         if is_noisy and len(runs) == 1:
             lines.append(Line(_extremes(training), "raw run-0"))
@@ -86,6 +86,8 @@ def _draw(metric: str, lines: Sequence[Line], last: float) -> Markup:
     if high - low <= 1e-4 * abs(high) + 1e-30:
         margin = 0.05 * abs(high) if abs(high) > 1e-30 else 1.0
         low, high = low - margin, high + margin
+        if is_share(metric) and 0 <= values[0] <= 1:
+            low, high = max(low, 0.0), min(high, 1.0)
     low, high = low - 0.04 * (high - low) * bool(low), high + 0.04 * (high - low)
     unit = 1024.0 ** math.floor(math.log(max(high, 1), 1024)) if metric == "peak_memory" else 1.0
     ticks = [tick * unit for tick in _ticks(low / unit, high / unit)]

@@ -28,7 +28,7 @@ class Matrix:
 def matrices(run: History) -> list[Matrix]:
     """They show the same classes, in the same order."""
     steps = sorted({*run.curves.measured[:1], *run.curves.measured[-1:]})
-    counts = {step: found.confusion for step in steps if getattr(found := run.eval_at(step), "confusion", None)}
+    counts = {step: found.confusion for step in steps if (found := run.eval_at(step)) and found.confusion}
     if not counts:
         return []
     latest = counts[max(counts)]

@@ -44,6 +44,7 @@ LONGEST_TEXT = 1500  # characters of a prompt or a completion
 class Card:
     metric: str
     svg: Markup
+    is_zero: bool  # throughout, which is seldom worth a look
     training: float | None  # the latest values, when there is one run
     eval_value: float | None
 
@@ -71,6 +72,7 @@ def write(runs: Sequence[History], path: Path) -> None:
     rewards *= len(rewards) > 1  # a single one would repeat the sum
     charted = (name for name in metrics if name not in (*SPEED, *UNCHARTED))
     curves = _cards(drawn, sorted(charted, key=lambda name: _prominence(REWARDS if name in rewards else name)))
+    curves.sort(key=lambda card: card.is_zero and card.metric not in ("reward", *rewards))
     views = [_view(runs[index], table.names[index]) for index in order]
     html = _template().render(
         version=__version__,
@@ -134,7 +136,8 @@ def _cards(runs: Sequence[History], metrics: Sequence[str]) -> list[Card]:
         curves = [(run.curves[metric], run.curves[EVAL_PREFIX + metric]) for run in runs]
         if any(len(curve) > 1 for pair in curves for curve in pair):
             latest = (float(curve.values[-1]) if curve and len(runs) == 1 else None for curve in curves[0])
-            cards.append(Card(metric, chart(metric, curves), *latest))
+            is_zero = not any(curve.values.any() for pair in curves for curve in pair)
+            cards.append(Card(metric, chart(metric, curves), is_zero, *latest))
     return cards
 
 

@@ -10,6 +10,7 @@ from sapwood.report.concerns import unused_latents
 from sapwood.report.history import EVAL_PREFIX, ZEROED, History
 
 HEADLINES = {"better": "improved", "worse": "got worse", "level": "barely changed"}
+INCIDENTAL = {"reply_length", "entropy", "truncated", "unscored", "no_class"}  # these come after the other figures
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ def _changes(run: History, prefix: str) -> list[Change]:
     if len(parts := [name for name in names if name.startswith("reward/")]) == 1:
         names.remove(*parts)  # it would repeat the reward
     changes = []
-    for name in [*(name for name in JUDGED if name in names), *(name for name in names if name not in JUDGED)]:
+    others = sorted((name for name in names if name not in JUDGED), key=INCIDENTAL.__contains__)
+    for name in [*(name for name in JUDGED if name in names), *others]:
         if len(curve := run.curves[prefix + name]) > 1:
             paired = run.change(name, int(curve.steps[0]), int(curve.steps[-1])) if prefix else None
             changes.append(Change(name, curve.start, curve.end, paired.difference if paired else None))
