@@ -43,7 +43,7 @@ def test_a_reward_takes_options_or_is_a_list():
 @pytest.mark.parametrize("name", METHODS)
 def test_recorded_settings_are_valid_input(name):
     reward = {"reward": "number"} if METHODS[name].kind == "prompts" else {}
-    method = {"name": name} | ({"stage": 2} if name == "latent_sft" else {})
+    method = {"name": name} | {"latent_sft": {"stage": 2}, "distill": {"teacher": "t"}}.get(name, {})
     config = Config(method=method, model="m", data="d.jsonl", **reward)
     assert Config(**config.record()).model_dump() == config.model_dump()
 

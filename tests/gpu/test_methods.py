@@ -15,6 +15,7 @@ from sapwood.methods.rl.policy_gradient import PolicyGradient
 from tests.support import latent, plain, steps, tiny_vision
 from tests.support.plain_rl import random_completions
 from tests.support.simulated_cuda import cuda, simulated_cuda
+from tests.support.tiny import save_model
 
 CASES = [*(name for name in METHODS if name != "latent_sft"), "latent_sft 1", "latent_sft 2", "latent_sft 3"]
 
@@ -31,6 +32,10 @@ def settings(tiny_model, tmp_path_factory):
         layer = {"method": {"name": name}, "model": tiny_model, "data": steps.pairs(3)}
         if METHODS[name].kind == "prompts":
             layer |= {"data": steps.questions(2), "reward": steps.varied, "rollout": {"max_new_tokens": 12}}
+        if name == "distill":  # on the rows' own completions, which no device's sampling can change
+            teacher = save_model(tmp_path_factory.mktemp("teacher"), seed=1)
+            method = {"name": name, "teacher": teacher, "on_policy": 0}
+            return {"method": method, "model": tiny_model, "data": steps.questions(3)}
         if name == "vlpo":
             layer |= {"method": {"name": name, "max_accuracy": None}, "model": staged(3)}
         return layer | ({"method": {"name": name, "kl_coefficient": 0.1}} if name == "grpo" else {})
@@ -83,7 +88,8 @@ def on_card(card, case, layer, precision):
         if not case.startswith("latent"):  # a teacher's states come from the host, and so do images
             assert not counts.uploads
         if case[-1] not in "23":
-            assert counts.calls["_varlen_attn"] == counts.calls["_varlen_attn_backward"] == sum(passes) > 0
+            models = 1 + (case == "distill")  # its teacher has as many layers, and no backward pass
+            assert counts.calls["_varlen_attn"] / models == counts.calls["_varlen_attn_backward"] == sum(passes) > 0
         passes.clear()
     return losses.means()["loss"], gradients(plan)
 

@@ -94,6 +94,8 @@ def check_teaching(method: Section, data: DataSettings, rollout: RolloutSettings
     """Holds the teacher to a run's other settings."""
     if isinstance(method, Distillation) and not samples_all and (rollout.has_episodes or rollout.max_staleness):
         raise ValueError("episodes and rollout.max_staleness need every example to be sampled. Set method.on_policy=1")
+    if isinstance(method, Distillation) and rollout.server:
+        rollout.refuse_changed("cache_tokens", because="rollout.server samples")
     is_privileged = any(each.teacher_prompt for each in (data, *data.train, *(data.eval or ())))
     if not isinstance(method, TeacherSettings) or method.teacher is None:
         if isinstance(method, Distillation):

@@ -15,7 +15,6 @@ from sapwood.engine.scorer import ForwardOptions, ForwardOutput
 from sapwood.errors import SapwoodError
 from sapwood.methods.base import Context, Method, StepPlan
 from sapwood.methods.rl.rollouts import Rollout
-from sapwood.methods.rl.watch import Watch
 from sapwood.methods.rl.worker import Collected, RolloutWorker, load_rewards
 from sapwood.methods.supervised import token_weights
 from sapwood.methods.teacher import Estimate, Teacher, Views, views_of
@@ -35,14 +34,13 @@ class Distill(Method):
         self.teacher.join(self.policy)
         self.reference_key = self.teacher.key
         self.worker = RolloutWorker(context, self.policy, rewards, keeps_unscored=True) if config.samples else None
-        self.watch = Watch(context.steps, online=False, dropout=self.policy.has_dropout)
 
     def plan_step(self, examples: Sequence[Example], step: int) -> StepPlan:
         asked = self._to_sample(examples, step)
         prompts = list(asked.values())
         collected = self.worker.collect(prompts, step) if self.worker and prompts else Collected([], {})
         groups = [_own(example) for row, example in enumerate(examples) if row not in asked]
-        groups += filter(None, _sampled(prompts, collected.rollouts))
+        groups += _by_prompt(collected.rollouts).values()
         metrics = dict(collected.metrics)
         if 0 < self.settings.on_policy < 1:
             metrics["on_policy"] = LossTerm(len(asked), len(examples))
@@ -63,7 +61,8 @@ class Distill(Method):
             collected = self.worker.evaluate(examples, step)
             # A server's estimate holds for sampled tokens only. They have the same seeds in every eval pass.
             graded = self.worker.collect(examples, 0) if self.settings.has_served_teacher else collected
-            groups = _sampled(examples, graded.rollouts)
+            answered = _by_prompt(graded.rollouts)
+            groups = [answered.get(row, {}) for row in range(len(examples))]  # an episode may have failed
         metrics = dict(collected.metrics)
         if any(groups):
             trees, weights, options, estimate = self._prepare(groups)
@@ -106,8 +105,12 @@ class Distill(Method):
             )
         return limit - new
 
-    def observe(self, metrics: Mapping[str, Any]) -> None:
-        self.watch.observe(metrics)
+    def state(self) -> dict[str, Any]:
+        return self.worker.state() if self.worker else {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self.worker:
+            self.worker.restore(state)
 
     def close(self) -> None:
         self.teacher.close()
@@ -119,10 +122,10 @@ def _own(example: Example) -> Views:
     return dict(zip(example.tree.branches, (example.teacher or example.tree).branches, strict=True))
 
 
-def _sampled(prompts: Sequence[Example], rollouts: Sequence[Rollout]) -> list[Views]:
-    groups: list[Views] = [{} for _ in prompts]
+def _by_prompt(rollouts: Sequence[Rollout]) -> dict[int, Views]:
+    groups: dict[int, Views] = {}
     for rollout in rollouts:
-        groups[rollout.group] |= views_of(rollout)
+        groups.setdefault(rollout.group, {}).update(views_of(rollout))
     return groups
 
 

@@ -119,7 +119,13 @@ class LocalTeacher(Teacher):
 
     def _check_tokens(self) -> None:
         config, data, name = self._context.config, self._context.data, self._model.name
-        if self._renderer.tokenizer.get_vocab() != data.renderer.tokenizer.get_vocab():
+        ours, theirs = (each.tokenizer.get_vocab().items() for each in (data.renderer, self._renderer))
+        if ours < theirs:  # as a base model may lack the tokens that its chat model was given
+            raise SapwoodError(
+                f"The tokenizer of the teacher {name} has more tokens, such as {min(theirs - ours)[0]}. "
+                f"Give the student those too, with model.tokenizer={name}."
+            )
+        if ours != theirs:
             raise self._other_tokenizer()
         tables = data.train.table, data.eval.table
         if any(table.index["images"].any() for table in tables) and self._renderer.image_processor is None:
@@ -193,7 +199,7 @@ class ServedTeacher(Teacher):
         branches = [views[branch] for tree in trees for branch in tree.branches]
         rows = self._student.map(branches, self._servers.score)
         table = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(weights.device)
-        old_policy = OldPolicy([], like=table)
+        old_policy = OldPolicy(like=table)
 
         def estimate(output: ForwardOutput) -> Tensor:
             ratio = (output.logp - old_policy.logp(output)).exp()
