@@ -48,6 +48,7 @@ def test_an_example_trains(path, tiny_model, tmp_path, monkeypatch):
     small = {"model": tiny_model, "output": tmp_path / "run", "log": {"samples": 0}}
     small |= {"data": {"limit": 4, "eval": {"path": settings["data"]["eval"], "rows": 2}}}
     small |= {"train": {"steps": 1, "batch_size": 2, "checkpoint_every": None}}
+    small |= {"method": {"teacher": tiny_model}} if path.stem == "distill" else {}
     run = sapwood.train(merge(settings, small | ({"rollout": {"max_new_tokens": 3}} if "rollout" in settings else {})))
     assert [line["step"] for line in run.metrics] == [0, 1, 1] and math.isfinite(run.metrics[1]["loss"])
     assert (run.output / "report.html").is_file()
