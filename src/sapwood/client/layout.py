@@ -1,36 +1,36 @@
 """Settles how a run is laid over its processes, and refuses what cannot be, before any weights are read."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
-from transformers import AutoModel, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from sapwood.config.model import ModelSettings
+from sapwood.config.parallel import ParallelSettings
 from sapwood.config.root import Config
 from sapwood.distributed.state import ParallelState
 from sapwood.distributed.tensor_parallel import check_plan
+from sapwood.engine.memory import HeldMemory, device_memory
 from sapwood.errors import SapwoodError
 from sapwood.hub.loaded import PREFIX
 from sapwood.hub.parts import load_config
 from sapwood.hub.source import resolve
 from sapwood.models.adapters.plan import adapter_type
+from sapwood.models.skeleton import BITS, Weights, quantization_of, skeleton
 from sapwood.runtime.device import Placement
 
 STATE_SHARE = 0.6  # of a device's memory; the rest is for activations and gathered weights
-TRAINED_BYTES = 16  # a float32 weight, its gradient and AdamW's two moments
 
 
 def lay_out(config: Config, placement: Placement, processes: ParallelState) -> ParallelState:
     """`processes` with the degree of sharding filled in."""
-    settings, source, model = config.parallel, resolve(config.model), load_config(config.model)
+    settings = config.parallel
     _check_loaded_alike(config, processes)
-    adapter = adapter_type(source, config.adapter)
+    adapter = adapter_type(resolve(config.model), config.adapter)
     has_adapter, obstacle = adapter is not None, None
-    quantization = quantization_of(source.settings, model)
-    if quantization and (quantization not in ("nf4", "fp4") or settings.tensor > 1):
+    models = [config.model, *filter(None, [config.teacher])]  # a teacher is split as the policy is
+    quantizations = set(filter(None, map(quantization_of, models)))
+    if quantizations - {"nf4", "fp4"} or (quantizations and settings.tensor > 1):
         obstacle = "Quantised weights"
     elif config.train.optimizer != "adamw" and not has_adapter:
         obstacle = f"The state of {config.train.optimizer}"
@@ -38,8 +38,8 @@ def lay_out(config: Config, placement: Placement, processes: ParallelState) -> P
     if shard > 1:
         width = shard * settings.context
     elif settings.shard is None and obstacle is None and processes.world_size > settings.tensor:
-        needed = bytes_needed(config, _parameters(config, model), placement.dtype, has_adapter) / settings.tensor
-        memory = min(processes.all_gather(lambda: _memory(placement)))
+        needed = bytes_needed(config, _parameters(config), placement.dtype, has_adapter) / settings.tensor
+        memory = min(processes.all_gather(lambda: device_memory(placement)))
         if needed > STATE_SHARE * memory or settings.keep_gathered:
             least = 1 if settings.context > 1 else 2
             shard = fewest_shards(needed / settings.context, memory, processes.dp_size, least)
@@ -51,18 +51,9 @@ def lay_out(config: Config, placement: Placement, processes: ParallelState) -> P
     if settings.keep_gathered and width == 1:
         raise SapwoodError("parallel.keep_gathered would have no effect, because nothing is sharded. Remove it.")
     _check_offload(config, placement)
-    _check_splitting(config, model.get_text_config(), adapter)
+    for model in models:
+        _check_splitting(config, load_config(model).get_text_config(), adapter)
     return replace(processes, settings=settings.model_copy(update={"shard": shard}), shard_size=width)
-
-
-def quantization_of(settings: ModelSettings, model: PreTrainedConfig) -> str | None:
-    """The type that the weights are quantised to as they load, or that their files hold."""
-    if settings.quantization:
-        return settings.quantization.type
-    stored = dict(getattr(model, "quantization_config", None) or {})
-    if stored.get("load_in_4bit"):
-        return str(stored.get("bnb_4bit_quant_type", "fp4"))
-    return str(stored.get("quant_method", "unknown")) if stored else None
 
 
 def _check_loaded_alike(config: Config, processes: ParallelState) -> None:
@@ -105,12 +96,12 @@ def _check_splitting(config: Config, text: PreTrainedConfig, adapter: str | None
             )
 
 
-def bytes_needed(config: Config, parameters: int, dtype: torch.dtype, has_adapter: bool) -> int:
-    """For one copy of every model that the method keeps, with gradients and the optimiser's state."""
-    method = config.method
-    each = dtype.itemsize if has_adapter else TRAINED_BYTES + (dtype.itemsize if dtype != torch.float32 else 0)
-    frozen = dtype.itemsize if method and method.keeps_reference and not has_adapter else 0
-    return parameters * (each * (method.trained_models if method else 1) + frozen)
+def bytes_needed(config: Config, parameters: int, dtype: torch.dtype, has_adapter: bool) -> float:
+    """For one copy of every model that the method keeps. An adapter is too small to count."""
+    trained, bits = 0 if has_adapter else parameters, BITS.get(quantization_of(config.model) or "", 8 * dtype.itemsize)
+    weights = Weights(parameters, parameters * bits / 8, trained, trained * (dtype != torch.float32), not has_adapter)
+    alone = config.model_copy(update={"parallel": ParallelSettings()})
+    return sum(HeldMemory.of(alone, weights, Placement(torch.device("meta"), dtype)).parts.values())
 
 
 def fewest_shards(needed: float, memory: int, shares: int, least: int = 1) -> int:
@@ -119,19 +110,5 @@ def fewest_shards(needed: float, memory: int, shares: int, least: int = 1) -> in
     return next((degree for degree in degrees if needed / degree <= STATE_SHARE * memory), shares)
 
 
-def _parameters(config: Config, model: PreTrainedConfig) -> int:
-    text = model.get_text_config()
-    try:
-        with torch.device("meta"):
-            size = AutoModel.from_config(model, trust_remote_code=config.model.trust_remote_code).num_parameters()
-    except ValueError as error:
-        raise SapwoodError(
-            f"Cannot tell the size of {config.model.name} from its config. Set parallel.shard."
-        ) from error
-    return size + (0 if getattr(text, "tie_word_embeddings", False) else text.vocab_size * text.hidden_size)
-
-
-def _memory(placement: Placement) -> int:
-    if placement.device.type == "cuda":
-        return torch.cuda.get_device_properties(placement.device).total_memory
-    return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+def _parameters(config: Config) -> int:
+    return skeleton(config.model, torch.float32).num_parameters()
