@@ -20,7 +20,9 @@ class RolloutSettings(ServerSettings, EpisodeSettings):
     SPEED_KEYS: ClassVar[frozenset[str]] = ServerSettings.SERVER_KEYS.union(
         {"cache_tokens", "log_groups", "log_rollouts", "concurrency", "tool_timeout"}
     )
-    GREEDY_KEYS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens", "stop", "latent_slots", "cache_tokens"})
+    GREEDY_KEYS: ClassVar[frozenset[str]] = frozenset(
+        {"max_new_tokens", "stop", "latent_slots", "latent_shift", "cache_tokens"}
+    )
     SAMPLING_KEYS: ClassVar[frozenset[str]] = frozenset({"temperature", "top_k", "top_p"})
 
     group_size: PositiveInt = 8
@@ -39,6 +41,8 @@ class RolloutSettings(ServerSettings, EpisodeSettings):
     """Strings that end a completion, besides the model's stop tokens. The completion keeps the string."""
     latent_slots: PositiveInt | None = None
     """The latents in a block of latent thinking. By default as many as the model was trained with, if it was."""
+    latent_shift: bool | None = None
+    """Feed a block's first latent in place of its start, as Monet's released decoder does. By default as trained."""
     cache_tokens: PositiveInt | None = None
     """A cap on the tokens whose keys and values are held at once. By default, only free memory limits them."""
     log_groups: NonNegativeInt = 1

@@ -185,6 +185,8 @@ class Config(Section):
                 raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
             if rollout.has_episodes and method.name == "vlpo":
                 raise ValueError("vlpo trains no episodes, since a later turn could not see the latents. Use grpo")
+            if rollout.latent_shift and method.name != "vlpo":
+                raise ValueError(f"{method.name} would not train the choice to think. Remove rollout.latent_shift")
             rollout.refuse_changed("repetition_penalty", because=f"{method.name} samples from the model as it is")
             return self
         because = "it trains on logged completions" if self.kind == "scored" else "it samples nothing"

@@ -58,6 +58,8 @@ def check_trainable(config: Config) -> None:
         raise SapwoodError(
             f"The method {config.method.name} needs a reward. Add one, such as reward=rewards.py:name or reward=number."
         )
+    if config.latent:
+        config.latent.check_trainable()
 
 
 def warn_of(train: TrainSettings) -> None:
