@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sapwood.errors import SapwoodError
 
 if TYPE_CHECKING:
-    from sapwood.api import evaluate, export, generate, inspect, score, train
+    from sapwood.api import evaluate, export, generate, inspect, plan, score, train
     from sapwood.client.client import TrainingClient
     from sapwood.config.root import Config
     from sapwood.sampling.completions import Completion
@@ -29,6 +29,7 @@ __all__ = [
     "functional",
     "generate",
     "inspect",
+    "plan",
     "score",
     "train",
 ]
@@ -39,7 +40,7 @@ _HOMES = {
     "TrainerCallback": "training.events",
     "TrainingClient": "client.client",
     "Tree": "trees.tree",
-    **dict.fromkeys(("evaluate", "export", "generate", "inspect", "score", "train"), "api"),
+    **dict.fromkeys(("evaluate", "export", "generate", "inspect", "plan", "score", "train"), "api"),
 }
 
 

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,6 +16,7 @@ from sapwood.client.modes import default_modes
 from sapwood.config.inference import eval_config_of, generate_config_of
 from sapwood.config.load import read_file
 from sapwood.config.overrides import explicit, merge
+from sapwood.config.plan import PlanConfig
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
 from sapwood.config.section import Section
@@ -42,6 +44,8 @@ def train(config: Settings, callbacks: "Iterable[UserCallback]" = ()) -> "Run":
     settings = _as_dict(single, "train")
     output = settings.get("output")
     models = Path(output).expanduser().parent / "models" if isinstance(output, str | os.PathLike) else MODELS_FOLDER
+    if axes and settings.get("push"):
+        raise SapwoodError("A sweep's runs would replace each other on the Hub. Remove push, and export the best one.")
     if axes:
         runs = combinations(with_loaded_model_stored(settings, models), axes)
         with importing():
@@ -52,6 +56,7 @@ def train(config: Settings, callbacks: "Iterable[UserCallback]" = ()) -> "Run":
             return sweep(runs, partial(train, callbacks=checked_callbacks(callbacks)))
     checked = config if isinstance(config, Config) else Config(**with_loaded_model_stored(settings, models))
     with importing():
+        from sapwood.distributed.state import is_rank_zero
         from sapwood.report.callbacks import reporting
         from sapwood.training.events import checked_callbacks
         from sapwood.training.run import run
@@ -60,7 +65,25 @@ def train(config: Settings, callbacks: "Iterable[UserCallback]" = ()) -> "Run":
     check_trainable(checked)
     given = checked_callbacks(callbacks)
     with reporting(checked.log, output_folder(checked)) as callback, default_modes():
-        return run(checked, callback, given)
+        if push := checked.push if is_rank_zero() else None:
+            from sapwood.exporting.push import open_repository, push_run  # and so peft, which is slow to import
+
+            open_repository(push)
+        result = run(checked, callback, given)
+        if push and result.metrics and not result.stopped:
+            callback.note(push_run(result.output, push))
+        return result
+
+
+def plan(config: Settings) -> dict[str, Any]:
+    """The memory, tokens, steps and disk that training would need, as `sapwood plan --json` gives them."""
+    with _reading(config, "plan") as settings:
+        checked = PlanConfig(**settings)
+        from sapwood.report.terminal import terminal
+        from sapwood.training import plan as planning
+
+        with terminal():
+            return asdict(planning.plan(checked))
 
 
 def inspect(config: Settings) -> Lines:
@@ -122,9 +145,12 @@ def export(
     run: "Run | str | os.PathLike[str]",
     to: str | os.PathLike[str],
     *,
+    format: Literal["safetensors", "gguf"] = "safetensors",
+    quantize: str | None = None,
     precision: Literal["fp32", "bf16"] | None = None,
     adapter_only: bool = False,
     push: str | None = None,
+    branch: str | None = None,
     public: bool = False,
 ) -> Path:
     """Writes a standalone model with adapters merged, as `sapwood export` does. Returns its folder."""
@@ -139,7 +165,16 @@ def export(
     folder, name = Path(to).expanduser(), os.path.expanduser(source)  # noqa: PTH111 - it may be a Hub id
     with terminal() as callback, default_modes():
         exporting.export(
-            name, folder, precision=precision, adapter_only=adapter_only, push=push, public=public, callback=callback
+            name,
+            folder,
+            format=format,
+            quantize=quantize,
+            precision=precision,
+            adapter_only=adapter_only,
+            push=push,
+            branch=branch,
+            public=public,
+            callback=callback,
         )
     return folder
 

@@ -31,6 +31,11 @@ Settings = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines, one for each input row.")]
 
 
+class Format(StrEnum):
+    safetensors = "safetensors"
+    gguf = "gguf"
+
+
 class Precision(StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
@@ -71,6 +76,25 @@ def train(
         raise sapwood.SapwoodError(explain_flag(flags[0], list(sapwood.Config.known_keys(method))))
     sapwood.train(settings_with_sweep(settings or []))
     return None
+
+
+@app.command()
+def plan(
+    settings: Settings = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+) -> None:
+    """Say whether a run will fit in memory (VRAM) and on the disk, loading no weights.
+
+    \b
+    sapwood plan method=sft model=org/model data=chats.jsonl plan.memory=24GB
+    """
+    from sapwood.config.plan import plan_config
+
+    config = plan_config(settings or [])
+    with importing():
+        from sapwood.report.plan import show
+
+    show(config, as_json)
 
 
 @app.command()
@@ -190,18 +214,24 @@ def serve(settings: Settings = None) -> None:
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A finished run's folder.")],
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    format: Annotated[Format, typer.Option(help="GGUF is for Ollama and llama.cpp.")] = Format.safetensors,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Of a GGUF: f32, f16, bf16, q8_0, or a k-quant such as q4_k_m.")
+    ] = None,
     precision: Annotated[Precision | None, typer.Option(help="Of the weights. By default it is the run's.")] = None,
     adapter_only: Annotated[bool, typer.Option("--adapter-only", help="Write the adapter, unmerged.")] = False,
     push: Annotated[str | None, typer.Option(metavar="REPO", help="Also upload it to this Hub repository.")] = None,
+    branch: Annotated[str | None, typer.Option(metavar="NAME", help="Push to this branch.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
 ) -> None:
     """Write a standalone model, with adapters merged.
 
     \b
     sapwood export runs/first --to my-model
+    sapwood export runs/first --to my-model --format gguf --quantize q8_0
     """
-    name: Any = precision.value if precision else None
-    sapwood.export(run, to, precision=name, adapter_only=adapter_only, push=push, public=public)
+    kind: dict[str, Any] = {"format": format.value, "quantize": quantize, "precision": precision and precision.value}
+    sapwood.export(run, to, **kind, adapter_only=adapter_only, push=push, branch=branch, public=public)
 
 
 @app.command()

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 STATUS_FILES = ("status.json", ".status.json.copy")  # beside a run's config.yaml, of which each holds a copy
 MOST_VALUES = 1_000_000
-TEXT_KEYS = {"output", "data.system"}  # taken as typed, since 2026-12-25, 007 or [a] is text there
+TEXT_KEYS = {"output", "data.system", "push.branch"}  # taken as typed, since 2026-12-25, 007 or [a] is text there
 
 
 class _TooLarge(yaml.MarkedYAMLError):

@@ -7,7 +7,7 @@ from sapwood.config.section import Section
 from sapwood.errors import SapwoodError
 
 DEEPEST = 50  # levels of settings
-SHORT_FORMS = {"method": "name", "model": "name", "data": "train", "reward": "name", "adapter": "type"}
+SHORT_FORMS = {"method": "name", "model": "name", "data": "train", "reward": "name", "adapter": "type", "push": "repo"}
 INNER_SHORT_FORMS = {
     ("model", "quantization"): "type",
     ("data", "image_tokens"): "each",

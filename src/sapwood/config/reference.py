@@ -13,6 +13,8 @@ from sapwood.config.log import LogSettings
 from sapwood.config.methods import METHODS
 from sapwood.config.model import ModelSettings, Quantization
 from sapwood.config.parallel import ParallelSettings
+from sapwood.config.plan import PlanSettings
+from sapwood.config.push import PushSettings
 from sapwood.config.rewards import JudgeRewardOptions, RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.root import Config
@@ -47,6 +49,8 @@ SECTIONS = {
     "`parallel`": ParallelSettings.model_fields,
     "`log`": LogSettings.model_fields,
     "`serve`, for `sapwood serve`": ServeSettings.model_fields,
+    "`push`": PushSettings.model_fields,
+    "`plan`, for `sapwood plan`": PlanSettings.model_fields,
     "Top level, for `sapwood generate`": {
         key: field
         for key, field in GenerateConfig.model_fields.items()

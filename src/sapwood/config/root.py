@@ -17,6 +17,7 @@ from sapwood.config.model import Location, ModelSettings, Quantization
 from sapwood.config.off_policy import OffPolicySettings
 from sapwood.config.overrides import undotted
 from sapwood.config.parallel import ParallelSettings
+from sapwood.config.push import PushSettings
 from sapwood.config.rewards import JudgeSettings, RewardList, RewardSettings
 from sapwood.config.rollout import RolloutSettings
 from sapwood.config.section import Section
@@ -41,6 +42,7 @@ class Config(Section):
     eval: EvalSettings = EvalSettings()
     parallel: ParallelSettings = ParallelSettings()
     log: LogSettings = LogSettings()
+    push: PushSettings | None = None
     output: Location | None = None
     """The run's folder. By default it is under `runs/`, named after the method, the model and the data."""
     format_version: int = FORMAT_VERSION
@@ -119,6 +121,7 @@ class Config(Section):
             "data.image_tokens": ImageBudget,
             "reward": RewardSettings,
             "eval.judge": JudgeSettings,
+            "push": PushSettings,
         }
         sections |= {"adapter": AdapterSettings, "adapter.merge": MergeSettings, "model.quantization": Quantization}
         for name, section in (sections | {"method": METHODS.get(method, MethodSettings)}).items():

@@ -41,7 +41,7 @@ class TrainSettings(Section):
     SPEED_KEYS: ClassVar[frozenset[str]] = frozenset(
         {"micro_batch_tokens", "head_chunk_tokens", "packing", "activation_checkpointing", "cache_only"}
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "keep_best", "best_is"}
-        | {"compile", "activation_memory_budget", "tf32", "profile_step"}
+        | {"compile", "activation_memory_budget", "tf32", "deterministic", "profile_step"}
     )
 
     batch_size: PositiveInt = 8
@@ -91,6 +91,8 @@ class TrainSettings(Section):
     """With `compile`, the share of a layer's activations to keep. The cheapest of the rest are computed again."""
     tf32: bool = False
     """On CUDA, multiply float32 matrices with 10 bits of mantissa in place of 23, on tensor cores."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits on every run. On a CPU the usual ones do; on a GPU it costs speed."""
     profile_step: PositiveInt | None = None
     """A step whose profile is written to `trace.json.gz` in the run's folder."""
     cache_only: bool = False

@@ -23,6 +23,7 @@ from sapwood.evaluation.previews import previews
 from sapwood.hub.source import resolve
 from sapwood.methods import build_method
 from sapwood.methods.base import Context, Method
+from sapwood.runtime.determinism import deterministic_kernels
 from sapwood.runtime.device import place
 from sapwood.runtime.files import cache_folder, can_cache
 from sapwood.runtime.heap import tune_allocator
@@ -35,6 +36,7 @@ from sapwood.training.events import Callback, RunInfo, UserCallback
 from sapwood.training.folder import RunFolder, best_step, is_eval
 from sapwood.training.loop import Trainer
 from sapwood.training.measuring import Evaluator
+from sapwood.training.needs import warn_if_short
 from sapwood.training.schedule import ADAPTIVE, Schedule
 from sapwood.training.start import Start
 
@@ -97,6 +99,7 @@ def run(
             return Run(folder.shown, [])
         tune_allocator(placement.device, sharded=processes.splits_weights)
         forget_peak(placement.device)
+        stack.enter_context(deterministic_kernels() if config.train.deterministic else nullcontext())
         stack.enter_context(allowing_tf32(True) if config.train.tf32 else nullcontext())
         setup = Setup(anchored, placement, data.renderer, batches.steps, processes, data.used)
         setup = setup.resuming(start.state.architectures)
@@ -109,6 +112,7 @@ def run(
         trainer = Trainer(
             config, method, schedule, batches, folder, callback, user_callbacks, processes, evaluator, start.step
         )
+        processes.on_rank_zero(lambda: warn_if_short(config, method.policy, batches, folder.path))
         _begin(trainer, data, start, recorded)
         trainer.run()
         callback.previewed(trainer.step, previews(config, data, method.policy.scorer))

@@ -28,7 +28,7 @@ MAY_CHANGE = {
     *(f"data.{key}" for key in DataSettings.SPEED_KEYS),
     *(f"rollout.{key}" for key in RolloutSettings.SPEED_KEYS),
     *("eval", "model.attention", "reward.timeout", "train.steps", "train.epochs", "model.device", "output", "versions"),
-    *("parallel", "log", "method.online_teacher", "reward.options.concurrency", "reward.options.url"),
+    *("parallel", "log", "push", "method.online_teacher", "reward.options.concurrency", "reward.options.url"),
 }
 LOCATIONS = {"model.name", "data.train.path", "data.eval.path", "method.reference", "method.critic", "method.teacher"}
 LOCATIONS |= {"train.from", "method.expert.path", "method.replay.path"}
