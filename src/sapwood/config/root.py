@@ -176,22 +176,27 @@ class Config(Section):
             )
         check_teaching(method, self.data, rollout, samples_all=self.kind == "prompts")
         if self.samples:
-            if self.reward and self.kind != "prompts" and not has_eval:
-                raise ValueError(
-                    f"The method {method.name} would ignore reward, with no eval rows to answer. Remove it"
-                )
-            if isinstance(method, GroupSettings) and rollout.group_size == 1:
-                raise ValueError(
-                    f"{method.name} compares completions with each other. Set rollout.group_size to 2 or more"
-                )
-            if rollout.temperature == 0 and method.needs_reward:
-                raise ValueError(f"{method.name} learns from completions that vary. Set rollout.temperature above 0")
-            if rollout.has_episodes and method.name == "vlpo":
-                raise ValueError("vlpo trains no episodes, since a later turn could not see the latents. Use grpo")
-            if rollout.latent_shift and method.name != "vlpo":
-                raise ValueError(f"{method.name} would not train the choice to think. Remove rollout.latent_shift")
-            rollout.refuse_changed("repetition_penalty", because=f"{method.name} samples from the model as it is")
-            return self
+            self._check_sampling(method, has_eval=has_eval)
+        else:
+            self._check_without_sampling(method, has_eval=has_eval)
+        return self
+
+    def _check_sampling(self, method: MethodSettings, *, has_eval: bool) -> None:
+        rollout, name = self.rollout, method.name
+        if self.reward and self.kind != "prompts" and not has_eval:
+            raise ValueError(f"The method {name} would ignore reward, with no eval rows to answer. Remove it")
+        if isinstance(method, GroupSettings) and rollout.group_size == 1:
+            raise ValueError(f"{name} compares completions with each other. Set rollout.group_size to 2 or more")
+        if rollout.temperature == 0 and method.needs_reward:
+            raise ValueError(f"{name} learns from completions that vary. Set rollout.temperature above 0")
+        if rollout.has_episodes and name == "vlpo":
+            raise ValueError("vlpo trains no episodes, since a later turn could not see the latents. Use grpo")
+        if rollout.latent_shift and name != "vlpo":
+            raise ValueError(f"{name} would not train the choice to think. Remove rollout.latent_shift")
+        rollout.refuse_changed("repetition_penalty", because=f"{name} samples from the model as it is")
+
+    def _check_without_sampling(self, method: MethodSettings, *, has_eval: bool) -> None:
+        rollout = self.rollout
         because = "it trains on logged completions" if self.kind == "scored" else "it samples nothing"
         ignored = ["reward"] if self.reward else [f"rollout.{key}" for key in sorted(rollout.model_fields_set)]
         if self.judges_completions and method.name != "reward":
@@ -202,4 +207,3 @@ class Config(Section):
             raise ValueError(f"The method {method.name} would ignore {ignored[0]}, because {because}. Remove it")
         if self.kind == "scored":
             method.refuse_changed("resample", "mask_truncated", because="logged completions are not sampled")
-        return self

@@ -50,11 +50,8 @@ def check_trainable(config: Config) -> None:
         raise SapwoodError(
             f"The setting method is missing. Add it, such as method=dpo. Choose from: {', '.join(METHODS)}."
         )
-    if (
-        config.kind == "prompts"
-        and config.method.needs_reward
-        and not (config.reward or config.rollout.may_give_rewards)
-    ):
+    has_reward = config.reward or config.rollout.may_give_rewards
+    if config.kind == "prompts" and config.method.needs_reward and not has_reward:
         raise SapwoodError(
             f"The method {config.method.name} needs a reward. Add one, such as reward=rewards.py:name or reward=number."
         )
