@@ -116,7 +116,7 @@ def test_a_classifier_is_measured_in_its_run_and_beside_its_start(sapwood, scrip
     assert among({name.removeprefix("eval_"): value for name, value in after.line.items()}, expected)
     assert among(means(after.rows), expected) and not any("/" in name for name in after.line)
     script(tuned, lambda text: "x")
-    lines, values, metrics = measure(rows, "model=run", "eval.metrics=classes")
+    lines, values, metrics = measure(rows, "model=run/model", "eval.metrics=classes")
     assert among(values, expected | {"precision/y": 0.5, "recall/x": 2 / 3, "recall/z": 0, "precision/z": None})
     assert (lines[3]["class"], lines[3]["predicted"], lines[3]["baseline"]["predicted"]) == ("y", "y", "x")
     assert metrics["macro_recall"]["difference"]["value"] == pytest.approx(5 / 9 - 1 / 3)
@@ -193,16 +193,19 @@ def test_a_judge_or_a_reward_gives_a_win_rate(script, measure, sapwood, tmp_path
     answers = [lambda text: ours[int(text)], lambda text: theirs[int(text)]]
     with judge_server() as server:
         by_length, judge = server.verdict, ["eval.judge=big", f"eval.judge.url={server.url}"]
-        server.verdict = lambda case: "Hm" if case["answer A"] == "?" else by_length(case)
+        server.verdict = lambda case: "Hm" if case.get("answer A") == "?" else by_length(case)
         script(*answers)
         lines, values, metrics = measure(rows, other, *judge)
-        assert [line.get("win_rate") for line in lines[13:]] == [1, 0, 0.5, 0.5, None] and len(server.requests) == 34
+        assert [line.get("win_rate") for line in lines[13:]] == [1, 0, 0.5, 0.5, None] and len(server.requests) == 35
         assert among(values, {"win_rate": 15 / 17, "unjudged": 1 / 18})
         low, high = metrics["win_rate"]["model"]["interval"]
         assert 0.5 < low < 15 / 17 < high < 1
         script(*answers)
         assert "By win_rate, the model is better" in sapwood("eval", "data=rows.jsonl", other, *judge).out
         assert "compares two models" in sapwood("eval", "data=rows.jsonl", *judge).err
+        server.verdict = lambda case: 404
+        refused = sapwood("eval", "data=rows.jsonl", other, *judge, "eval.judge.model=typo").err
+        assert "Check the url and model" in refused and "Completions" not in refused
     script(*answers)
     assert measure(rows, other, "reward=length")[1]["win_rate"] == pytest.approx(3 / 18)
 

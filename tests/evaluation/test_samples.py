@@ -11,6 +11,7 @@ from sapwood.evaluation import grading
 from tests.support import steps
 from tests.support.stock import assistant, greedy, user
 from tests.support.tiny import save_model
+from tests.support.tiny_vision import folder_of, picture
 
 BEST_OF_3 = ["data=rows.jsonl", "n=3", "reward=own.py:size", "rollout.max_new_tokens=6"]
 REWARD = """
@@ -93,3 +94,17 @@ def test_a_started_answer_is_written_whole_and_a_file_of_samples_can_be_asked_ag
     assert first["prompt"] == [user("A")] and first["completions"][0] == [assistant("So" + first["text"])]
     again = sapwood("generate", "data=out.jsonl", BEST_OF_3[-1], "--json").lines
     assert [line["text"] for line in again] == [greedy([user("A")]), greedy([user("B")])]
+
+
+def test_a_line_keeps_its_images_wherever_it_is_written(sapwood):
+    picture(0).save("oak.png")
+    steps.write_rows(Path("rows.jsonl"), [{"question": "What?", "image": "oak.png"}])
+    model, options = f"model={folder_of('idefics3')}", [BEST_OF_3[-1], "output=out/samples.jsonl"]
+    assert sapwood("generate", model, "data=rows.jsonl", *options).status == 0
+    (asked,), (trained,) = (
+        sapwood("inspect", model, f"data={name}", "--json").lines[0]["sequences"]
+        for name in ("rows.jsonl", "out/samples.jsonl")
+    )
+    assert trained["ids"][: len(asked["ids"])] == asked["ids"]
+    (typed,) = sapwood("generate", model, "prompt=What?", "image=oak.png", options[0], "output=a.jsonl", "--json").lines
+    assert {**typed, "hash": None} == {**read("out/samples.jsonl")[0], "hash": None}

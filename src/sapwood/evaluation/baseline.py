@@ -15,7 +15,7 @@ from sapwood.evaluation.grading import Graded
 from sapwood.evaluation.progress import Progress, in_batches
 from sapwood.evaluation.questions import Question
 from sapwood.hub.source import resolve
-from sapwood.rewards.judge import Case, Judge
+from sapwood.rewards.judge import Case, Judge, refuse_images
 
 _BESIDE_THE_START = {"classes", "json", "tool_calls"}  # metrics that say little unless the start's are known
 
@@ -23,12 +23,13 @@ _BESIDE_THE_START = {"classes", "json", "tool_calls"}  # metrics that say little
 def baseline_of(config: Config) -> ModelSettings | None:
     """`eval.baseline`, or for a run that is measured on its task, the model that it started from."""
     shared = {key: getattr(config.model, key) for key in config.model.model_fields_set & HOW_A_MODEL_RUNS}
-    settings, run = config.eval, Path(config.model.name).expanduser() / "config.yaml"
+    settings, run = config.eval, Path(config.model.name).expanduser()
+    run = run.parent if run.name in ("model", "best") and not _is_run(run) else run
     if settings.baseline:
         return ModelSettings.model_validate({"name": settings.baseline, **shared})
     is_wanted = settings.judge or settings.tasks or _BESIDE_THE_START & set(settings.metrics)
-    if is_wanted and "baseline" not in settings.model_fields_set and run.is_file():
-        start = ModelSettings.model_validate(read_file(run)["model"])
+    if is_wanted and "baseline" not in settings.model_fields_set and _is_run(run):
+        start = ModelSettings.model_validate(read_file(run / "config.yaml")["model"])
         # How it was loaded then need not suit this machine, and a file cannot ask for its own code to be trusted.
         own = start.model_dump(exclude=set(HOW_A_MODEL_RUNS) - {"quantization"}, exclude_defaults=True)
         try:
@@ -44,9 +45,21 @@ def baseline_of(config: Config) -> ModelSettings | None:
     return None
 
 
+def _is_run(folder: Path) -> bool:
+    return (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file()
+
+
 def same_system(data: DataSettings, model: Renderer) -> DataSettings:
     """A baseline is asked the same as the model, so it gets any system prompt that the model was trained with."""
     return data.model_copy(update={"system": model.system}) if model.system else data
+
+
+def try_out(judge: Judge, questions: Sequence[Question]) -> None:
+    """Finds a judge's faults before both models have written all their completions."""
+    judge.check({name for question in questions for name in question.example.columns})
+    refuse_images(question.example.tree.branches[0].images for question in questions)
+    if judge.settings.url:
+        judge.scores([Case({"prompt": "What is 1 + 1?"}, "2")])
 
 
 def win_rates(

@@ -20,7 +20,7 @@ from sapwood.data.wording import count
 from sapwood.engine.setup import make_scorer
 from sapwood.episodes.player import Player
 from sapwood.errors import SapwoodError
-from sapwood.evaluation.baseline import baseline_of, same_system, win_rates
+from sapwood.evaluation.baseline import baseline_of, same_system, try_out, win_rates
 from sapwood.evaluation.classes import PER_CLASS, with_macro_means, without_classes
 from sapwood.evaluation.figures import (
     JUDGED,
@@ -212,7 +212,7 @@ def _ask(config: EvalConfig, subjects: Sequence[_Subject], rows: list[int], judg
         both = {question.row for question in last.questions}
         first.questions = [question for question in first.questions if question.row in both]
     if judge:
-        judge.check({name for question in first.questions for name in question.example.columns})
+        try_out(judge, first.questions)
     first.grader = Grader.of(config, first.data.renderer, first.questions)
     last.grader = first.grader if last.data is first.data else first.grader.for_model(last.data.renderer)
 

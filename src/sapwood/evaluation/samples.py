@@ -110,7 +110,7 @@ class SamplesFile:
     def append(self, line: Line, key: str) -> Line:
         line = {"row": line["row"], "hash": key} | line
         with writing(self.path), self.path.open("ab") as file:
-            file.write(json.dumps(line, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n")
+            file.write(json.dumps(line, default=str).encode() + b"\n")
         return line
 
 

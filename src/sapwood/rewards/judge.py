@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, groupby
 from statistics import fmean
@@ -17,6 +17,7 @@ from sapwood.rewards.answers import Text, completion_text
 from sapwood.rewards.arguments import Log
 from sapwood.rewards.batch import RewardBatch
 from sapwood.rewards.verdicts import EndpointJudge, LocalJudge, Scale
+from sapwood.trees.tree import Image
 
 SCORING = Scale(
     'Grade "answer" from 1, the worst, to 5, the best.', "Score", {str(score): (score - 1) / 4 for score in range(1, 6)}
@@ -54,6 +55,11 @@ def quoted(value: Any) -> str:
     return _TAG.sub(lambda tag: f"\\u{ord(tag[0]):04x}", text)
 
 
+def refuse_images(images: Iterable[Sequence[Image]]) -> None:
+    if any(images):
+        raise SapwoodError("A prompt has an image, and a judge is shown only text. Use a reward function.")
+
+
 class Judge:
     """Its scores are from 0 to 1, and None where it gave no verdict that can be read."""
 
@@ -63,8 +69,6 @@ class Judge:
 
     def case(self, prompt: Text, completion: Text, words: str, tools: Any, columns: Mapping[str, Any]) -> Case:
         """`words` are what follows the completion's reasoning."""
-        if isinstance(prompt, list) and not all(isinstance(message["content"], str) for message in prompt):
-            raise SapwoodError("A prompt has an image, and a judge is shown only text. Use a reward function.")
         more = {"tools": tools, "reference": self.settings.column and cell(columns, self.settings.column)}
         context = {"prompt": prompt} | {name: value for name, value in more.items() if not is_blank(value)}
         if isinstance(completion, list) and (len(completion) > 1 or any("tool_calls" in m for m in completion)):
@@ -111,6 +115,7 @@ class JudgeReward:
         self.judge = Judge(self._options)
 
     def __call__(self, batch: RewardBatch, log: Log) -> list[float | None]:
+        refuse_images(batch.images)
         words, places = batch.answers or map(completion_text, batch.completions), range(len(batch))
         cases = list(map(self.judge.case, batch.prompts, batch.completions, words, batch.tools, batch.columns))
         # The completions of a group come together, and share their row.
