@@ -65,6 +65,10 @@ class Generator:
             results[name] = [again.get(index, group) for index, group in enumerate(groups)]
         return results
 
+    def zeroed(self, questions: Sequence[Question], task: str, callback: Progress) -> Iterator[list[Answer]]:
+        """As `answers`, with zeros for latents."""
+        return self._completions(zeroed([self._request(each.example, each.row) for each in questions]), task, callback)
+
     def stream(self, example: Example, row: int, write: Callable[[str], None]) -> Answer:
         """Hands `write` the completion's text as it comes, in whole characters."""
         (job,) = self._sampler.submit(replace(self._request(example, row), keep=True))  # for a chat's next turn
