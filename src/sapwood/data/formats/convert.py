@@ -20,7 +20,7 @@ _METHODS: dict[Kind, str] = {
     "supervised": "sft, or with a reward grpo",
     "pairs": "dpo, simpo, orpo, kto, reward or sft",
     "labelled": "kto or sft",
-    "prompts": "grpo, rloo or ppo, with a reward",
+    "prompts": "distill with method.on_policy=1, or with a reward grpo, rloo or ppo",
     "scored": "sft, dpo, kto, opmd or pairwise_opmd",
     "latent": "latent_sft, sft, or with a reward vlpo",
 }
