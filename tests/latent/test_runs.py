@@ -13,11 +13,9 @@ from sapwood.config.data import ImageBudget
 from sapwood.config.root import Config
 from sapwood.engine import scorer
 from sapwood.errors import SapwoodError
-from sapwood.evaluation.score import score
 from sapwood.hub.latent_record import LatentRecord
 from sapwood.models.load import load
 from sapwood.runtime.device import place
-from sapwood.training.events import Callback
 from sapwood.trees.visibility import MARKUP, Rules
 from tests.support import latent, steps, tiny_vision
 from tests.support.latent import layer, one_in_three
@@ -35,7 +33,7 @@ def test_the_three_stages_and_vlpo_run_in_turn(run, tmp_path, family, adapter):
     first = run("1", layer(1, base), {"adapter": adapter})
     second = run("2", layer(2, first.output, hide_question_images=True), evals)
     third = run("3", layer(3, first.output, teacher=second.output, edge_mask_schedule="linear"), evals)
-    rollout = {"max_new_tokens": 8, "group_size": 6, "latent_slots": 2}
+    rollout = {"max_new_tokens": 8, "group_size": 6, "latent_slots": 2, "latent_shift": adapter is None}
     last = run(
         "4",
         {"method": "vlpo", "model": third.output, "data": latent.questions(3), "reward": one_in_three},
@@ -71,9 +69,18 @@ def test_new_markup_can_be_ranked_first_and_loads_alike_every_time(tmp_path, tie
     torch.testing.assert_close(first[size + 5], first[:size].mean(0) * (not spare))
 
 
-def test_score_refuses_rows_with_slots(staged):
-    with pytest.raises(SapwoodError, match="score does not make the latents"):
-        next(score(Config(**layer(2, staged(1))), Callback()))
+def test_a_setting_is_refused_where_it_cannot_be_honoured(staged):
+    with pytest.raises(SapwoodError, match=r"Name that run as method\.teacher"):
+        sapwood.train(layer(3, staged(1)))
+    with pytest.raises(SapwoodError, match=r"Remove rollout\.latent_shift"):
+        Config(method="grpo", model="m", data="d", reward="number", rollout={"latent_shift": True})
+    unsaid = {"method": {"name": "latent_sft", "stage": 3}, "data": [latent.row(0)]}
+    with pytest.raises(SapwoodError, match=r"trained with method\.slots=3, which is not the default"):
+        sapwood.score(unsaid | {"model": staged(3)})
+    with pytest.raises(SapwoodError, match=r"trained with method\.hide_question_images=true"):
+        sapwood.score(layer(2, staged(2, hide_question_images=True)))
+    with pytest.raises(SapwoodError, match="on the plain path"):
+        sapwood.score(layer(3, staged(3)) | {"train": {"packing": False}})
 
 
 def test_teacher_states_are_cached_by_content(run, staged, cache, tmp_path, monkeypatch):
@@ -159,7 +166,9 @@ def test_each_stage_checks_what_it_starts_from_and_learns_from(staged, tmp_path,
         ({"stage": 2, "hide_slots": True}, "hides from the aligned tokens"),
         ({"stage": 2, "observations_see": "own_image"}, "hides from the aligned tokens"),
         ({"stage": 2, "balancing_weight": 0.1}, "balancing_weight would have no effect"),
-        ({"stage": 3}, "method.teacher"),
+        ({"stage": 1, "as_released": True}, "as_released would have no effect"),
+        ({"stage": 2, "as_released": True, "alignment_at": "end"}, "leaves alignment_at unset"),
+        ({"stage": 3, "as_released": True, "alignment_weight": 0}, "as_released would have no effect"),
         ({"stage": 3, "teacher": "x", "observations_see": "own_slots"}, "it is for stage 2"),
         ({"stage": 3, "teacher": "x", "edge_mask_start": 0.5}, "edge_mask_schedule is not set"),
         ({"stage": 3, "teacher": "x", "edge_mask_schedule": "cosine", "edge_mask_ratio": 0.5}, "sets the share"),

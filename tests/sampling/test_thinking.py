@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from sapwood.trees.tree import Tree
 from sapwood.trees.visibility import Rules
 from tests.support import plain
 from tests.support.plain_vision import completion_to, scorer_of, states
-from tests.support.thinking import SLOTS, Case
+from tests.support.thinking import LENGTH, SLOTS, Case
 from tests.support.tiny_vision import FAMILIES, folder_of
 
 
@@ -77,6 +78,56 @@ def test_scoring_replays_latents_under_a_gaussian_around_the_state_before(family
     plain.assert_same_gradients(actual, {name: all_gather[name] for name in actual})
     with pytest.raises(ValueError, match="latent_sigma"):
         scorer.table(trees)
+
+
+@torch.no_grad()
+def released_decoder(case, prompt):
+    """Greedy, and with no cache. The state that chose a block's start overwrites that start's embedding."""
+    ids, latents, left = [], {}, None
+    while len(ids) < LENGTH:
+        state = states(case.twin, completion_to(prompt, ids), latents)[-1]
+        token = int(case.logp(state).argmax())
+        if left is None and token == case.start:
+            left = SLOTS
+        if left:
+            latents[len(prompt) + len(ids)], left = state, left - 1
+        elif left == 0:
+            token, left = case.end, None
+        ids.append(token)
+    return [None if len(prompt) + place in latents else token for place, token in enumerate(ids)], [*latents.values()]
+
+
+@pytest.mark.parametrize(("family", "packing"), [("idefics3", False), ("qwen2_5_vl", True)])
+def test_the_shifted_decoder_is_the_released_one(family, packing):
+    case = Case(family, packing)
+    for model in (case.scorer.runner.model, case.twin):
+        model.lm_head.bias.data[case.start] = 3.0  # so that a greedy completion has text too
+    requests = [replace(request, seeds=[None]) for request in case.requests()]
+    groups = case.sample(requests, stops=(), latent_shift=True)
+    for prompt, (completion,) in zip(case.prompts, groups, strict=True):
+        ids, latents = released_decoder(case, prompt)
+        assert [None if token == case.slot else token for token in completion.ids] == ids
+        np.testing.assert_allclose(completion.latents, latents, atol=5e-4)
+        assert completion.text.count("<latent>") == len(completion.blocks) == math.ceil(len(latents) / SLOTS)
+    assert any(len(completion.blocks) > 1 and completion.chosen.any() for (completion,) in groups)
+    # VLPO replays them, each around the state before it.
+    branches = [completion.branch(train_slots=True) for (completion,) in groups if completion.slots]
+    table = case.scorer.table([Tree((branch,)) for branch in branches], options=ForwardOptions(latent_sigma=1.0))
+    for row, branch in zip(table, branches, strict=True):
+        assert row[np.flatnonzero(branch.ids[branch.trained] == case.slot)].abs().max() < 1e-5
+    others = shuffled(requests, groups)
+    for request, (completion,) in zip(others, case.sample(others, stops=(), latent_shift=True), strict=True):
+        assert all(np.array_equal(*pair) for pair in zip(completion.latents, request.latents, strict=False))
+
+
+def test_the_shift_is_the_models_own_unless_it_is_set():
+    runner, shifted = scorer_of(folder_of("idefics3", markup=True)).runner, RolloutSettings(latent_shift=True)
+    with pytest.raises(SapwoodError, match=r"latent_shift would have no effect.*Set rollout\.latent_slots"):
+        runner.controls.thinking(shifted)
+    for trained in (False, True):
+        LatentRecord(3, 5, Rules(), trained).write(runner.model.generation_config)
+        found = [runner.controls.thinking(RolloutSettings(latent_shift=given)).shifted for given in (None, False, True)]
+        assert found == [trained, False, True]
 
 
 def test_a_preempted_completion_runs_again_with_its_latents(monkeypatch):

@@ -23,6 +23,7 @@ class Thinking:
     start: int
     slot: int
     end: int
+    shifted: bool = False  # the first slot takes the place of `start`
 
 
 class Controls:
@@ -37,7 +38,16 @@ class Controls:
         """How the model thinks in latents under these settings, if it does."""
         record = LatentRecord.of(getattr(self._model, "generation_config", None))
         slots = settings.latent_slots or (record.slots if record else None)
-        return Thinking(slots, *self._markup) if slots else None
+        shifted = bool(record and record.shifted) if settings.latent_shift is None else settings.latent_shift
+        if shifted and not slots:
+            raise SapwoodError(
+                f"rollout.latent_shift would have no effect, since {self._model.name_or_path} does not record how "
+                "many latents make a block. Set rollout.latent_slots."
+            )
+        if not slots:
+            return None
+        start, slot, end = self._markup
+        return Thinking(slots, start, slot, end, shifted)
 
     def distribution(self, settings: RolloutSettings) -> Distribution:
         """What completions are sampled from, and then scored under, so that the ratio starts at 1."""

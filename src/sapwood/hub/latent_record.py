@@ -17,13 +17,14 @@ class LatentRecord:
     stage: int  # of `latent_sft`
     slots: int | None  # None after stage 1, which has no latents
     rules: Rules  # that it was trained under
+    shifted: bool = False  # whether VLPO trained it under `rollout.latent_shift`
 
     @classmethod
     def of(cls, config: GenerationConfig | None) -> "LatentRecord | None":
         if (saved := getattr(config, KEY, None)) is None:
             return None
         try:
-            return cls(saved["stage"], saved["slots"], Rules(**saved["rules"]))
+            return cls(saved["stage"], saved["slots"], Rules(**saved["rules"]), saved.get("shifted", False))
         except (KeyError, TypeError) as error:
             raise SapwoodError(
                 f"{KEY} in the model's generation_config.json cannot be read. Restore the file, or upgrade Sapwood."

@@ -196,10 +196,9 @@ class Scheduler:
             raise SapwoodError("The model's logits are not finite. Check its weights.")
         completion, vocabulary = job.completion, self._vocabulary
         if thinking := vocabulary.thinking:
-            if (forced := force(thinking, job.request, completion, self._states[self._rows[job]])) is not None:
+            forced = force(thinking, job.request, completion, self._states[self._rows[job]], token)
+            if forced is not None:
                 token, logp, entropy, top, job.seen = forced, 0.0, 0.0, [forced, 0.0], None
-            elif token == thinking.start:
-                completion.blocks.append(range(len(completion.ids), len(completion.ids) + 1))
         if count := job.request.top_logprobs:
             completion.top.append(dict(zip(map(int, top[: 2 * count : 2]), top[1::2], strict=False)))
         completion.logprobs.append(logp)

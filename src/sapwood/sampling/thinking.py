@@ -1,6 +1,7 @@
 """Latent decoding (Monet, arXiv 2511.21395), and the ablations that show whether a model uses its latents.
 
-After a block's start, each slot takes the state before it as input.
+After a block's start, each slot takes the state before it as input. The released decoder is shifted: it overwrites
+the start with the first latent. So there the first slot takes the place of the start, which the model never reads.
 """
 
 from bisect import bisect_right
@@ -15,13 +16,17 @@ from sapwood.engine.controls import Thinking
 from sapwood.sampling.completions import Completion, Request
 
 
-def force(thinking: Thinking, request: Request, completion: Completion, state: Tensor) -> int | None:
-    """The token that must come next, if a block is open. `state` [width] is at the completion's last token."""
+def force(thinking: Thinking, request: Request, completion: Completion, state: Tensor, drawn: int) -> int | None:
+    """The token that must come next in place of `drawn`, if any. `state` [width] is at the completion's last token."""
     place = len(completion.ids)
     last = completion.ids[-1] if place else request.prompt[-1]
     if last != thinking.start and completion.slots[-1:] != [place - 1]:
-        return None
-    if not place:  # the prompt has opened the block
+        if drawn != thinking.start:
+            return None
+        completion.blocks.append(range(place, place + 1))
+        if not thinking.shifted:
+            return None
+    elif not place:  # the prompt has opened the block
         completion.blocks.append(range(0))
     completion.blocks[-1] = range(completion.blocks[-1].start, place + 1)
     completion.forced.append(place)

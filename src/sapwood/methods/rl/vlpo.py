@@ -28,15 +28,18 @@ class VLPO(PolicyGradient):
     def __init__(self, context: Context) -> None:
         config = context.config
         record = check_stage(config.model, "model", (3,), "vlpo starts from")
-        slots = config.rollout.latent_slots or (record.slots if record else None)
-        if slots is None:
+        if not (config.rollout.latent_slots or (record and record.slots)):
             raise SapwoodError(
                 f"{config.model.name} does not record how many latents make a block. Set rollout.latent_slots."
             )
         super().__init__(context)
         self.options = replace(self.options, latent_sigma=self.settings.sigma)
-        rules = record.rules if record else Rules()
-        LatentRecord(3, slots, rules).write(self.policy.model.generation_config)
+        thinking, rules = (
+            self.policy.scorer.runner.controls.thinking(config.rollout),
+            record.rules if record else Rules(),
+        )
+        assert thinking is not None
+        LatentRecord(3, thinking.slots, rules, thinking.shifted).write(self.policy.model.generation_config)
         self._shortest: dict[str, int] = {}  # by prompt, the length of its shortest correct completion in earlier steps
         self._correct: list[Rollout] = []  # of the step that is under way
 
