@@ -7,8 +7,8 @@ it runs the three stages, VLPO, and plain SFT on the same rows' words for the CP
 It then prints the share of held-out questions that each model answers right, greedily. Started again, it goes on
 where it stopped. `--share 0.02` cuts the rows and the steps down, to try the script out.
 
-The task and the small model's settings were chosen on a mock-up that has symbols for pictures, and were fixed before
-any model was scored on these pictures. SmolVLM's settings are not tuned.
+The task and the small model's settings were tuned on a mock-up of the stages, with symbols and then with training
+pictures, and were fixed before a trained model was scored on the held-out ones. SmolVLM's settings are not tuned.
 """
 
 import argparse

@@ -3,8 +3,8 @@
     python examples/make_hops.py [--to hops] [--train 3000] [--held-out 400] [--prompts 320]
 
 Each of nine cells has a name, a digit, and a red letter that names another cell. One cell is boxed. The first hop goes
-from its red letter to the cell of that name, which the auxiliary image shows enlarged. The second reads that cell's
-digit. A completion gives the digit before the name, so that no written word can stand in for the first hop.
+from its red letter to the cell of that name, and the auxiliary image is filled with copies of that cell. The second
+reads its digit. A completion gives the digit before the name, so that no written word can stand in for the first hop.
 
 train.jsonl has Monet's rows, of which `method=sft` takes the words alone. prompts.jsonl, for RL, and held-out.jsonl
 have fresh questions with an `answer` column. Set data.image_tokens=64 for SmolVLM.
@@ -34,18 +34,23 @@ def draw_cell(name: str, link: str, digit: int, is_boxed: bool) -> Image.Image:
     return cell
 
 
+def draw(path: Path, cells: list[Image.Image]) -> None:
+    canvas = Image.new("RGB", (SIDE, SIDE))
+    for place, cell in enumerate(cells):
+        canvas.paste(cell, (place % CELLS * CELL, place // CELLS * CELL))
+    canvas.save(path, compress_level=1)
+
+
 def draw_question(folder: Path, label: str, rng: random.Random) -> dict:
     count = len(NAMES)
     names, digits, boxed = rng.sample(NAMES, count), rng.choices(range(10), k=count), rng.randrange(count)
     links = [rng.choice(NAMES.replace(name, "")) for name in names]
     cells = [draw_cell(*cell, place == boxed) for place, cell in enumerate(zip(names, links, digits, strict=True))]
-    canvas, reached = Image.new("RGB", (SIDE, SIDE)), names.index(links[boxed])
-    for place, cell in enumerate(cells):
-        canvas.paste(cell, (place % CELLS * CELL, place // CELLS * CELL))
+    reached = names.index(links[boxed])
     image, crop = f"images/{label}.png", f"images/cell-{names[reached]}{digits[reached]}{links[reached]}.png"
-    canvas.save(folder / image, compress_level=1)
+    draw(folder / image, cells)
     if not (folder / crop).exists():
-        cells[reached].resize((SIDE, SIDE)).save(folder / crop)
+        draw(folder / crop, [cells[reached]] * count)
     return {"image": image, "crop": crop, "name": names[reached], "digit": digits[reached]}
 
 
