@@ -83,7 +83,7 @@ def attention_mask(roles: NDArray[np.uint8], rules: Rules, dropped: Flags | None
     bounds = [0, *(np.flatnonzero(np.diff(roles)) + 1).tolist(), len(roles)]
     lines = []
     for start, stop in pairwise(bounds):
-        role, step = roles[start], steps == steps[start]
+        role, step = int(roles[start]), steps == steps[start]  # numpy is slow to compare its own with a `Role`
         seen = np.ones(len(roles), dtype=np.bool_)
         # Each rule overrides those before it.
         if rules.hide_question_images and role != Role.QUESTION_PATCH:
