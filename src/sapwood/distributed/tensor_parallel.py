@@ -77,9 +77,9 @@ def _split_lora(module: Any, path: str, style: str, mesh: DeviceMesh) -> nn.Modu
     """
     base, factors = getattr(module, "base_layer", module), [getattr(module, key, {}) for key in ("lora_A", "lora_B")]
     splittable = {each.weight for group in factors for each in group.values()}
-    trained = (name for name, weight in module.named_parameters(path) if weight.requires_grad and weight not in splittable)
-    if other := next(trained, None):
-        raise SapwoodError(f"parallel.tensor splits a plain LoRA, and this adapter trains {other}. Use parallel.shard.")
+    for name, weight in module.named_parameters(path):
+        if weight.requires_grad and weight not in splittable:
+            raise SapwoodError(f"parallel.tensor splits a plain LoRA, and this one trains {name}. Use parallel.shard.")
     if style in ("colwise", "rowwise"):
         for factor in factors[style == "colwise"].values():
             vars(factor)["forward"] = partial(_own_outputs if style == "colwise" else _own_inputs, factor, mesh)

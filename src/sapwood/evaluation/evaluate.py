@@ -88,7 +88,7 @@ class _Subject:
 def evaluate(config: EvalConfig | TasksConfig, callback: Progress) -> Evaluation:
     if isinstance(config, TasksConfig):
         return evaluate_tasks(config, callback)
-    other, judge = baseline_of(config), config.eval.judge and Judge(config.eval.judge)
+    other, judge = baseline_of(config), Judge(config.eval.judge) if config.eval.judge else None
     model = _Subject(config.model, config.adapter, _prepare(config, config.data, config.model, config.kind))
     for line in model.data.totals():
         callback.note(line)

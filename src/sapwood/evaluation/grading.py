@@ -82,8 +82,10 @@ class Grader:
     def for_model(self, renderer: Renderer) -> Self:
         """Raises if that model's tool calls are to be measured and cannot be read, as all would count as wrong."""
         parser = ResponseParser.of(renderer) if self.metrics.reads_calls else None
-        if parser and (warning := parser.check()):
-            logger.warning("%s", warning)
+        if parser:
+            parser.check()
+            if parser.warning:
+                logger.warning("%s", parser.warning)
         return replace(self, renderer=renderer, parser=parser)
 
     @property
@@ -130,7 +132,7 @@ class Grader:
                 continue
             rewarded, line = _of_rewards(result, index) if result else ({}, {})
             last, parser = answer.completions[-1], self.parser
-            response = parser and parser.parse(last.prompt.ids.tolist(), last.ids, question.example.tools)
+            response = parser.parse(last.prompt.ids.tolist(), last.ids, question.example.tools) if parser else None
             measured, more = self.metrics(question, words, response)
             graded.append(Graded(answer, completions[index], words, rewarded | measured | _facts(answer), line | more))
         return graded

@@ -36,6 +36,7 @@ def evaluate_tasks(config: TasksConfig, callback: Progress) -> Evaluation:
             hint = suggest(task, manager.all_tasks)
             hint = hint if hint.endswith("?") else "`lm_eval ls tasks` lists them."
             raise SapwoodError(f"eval.tasks: {task} is neither a task of lm-eval nor a file. {hint}")
+    subjects: dict[str, tuple[ModelSettings, AdapterSettings | None, DataSettings]]
     subjects = {"model": (config.model, config.adapter, config.data)}
     if baseline:
         subjects["baseline"] = baseline, None, same_system(config.data, load_renderer(config.model, config.data))

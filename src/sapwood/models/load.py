@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from sapwood.config.adapter import AdapterSettings
-from sapwood.errors import SapwoodError, is_out_of_memory, first_few
+from sapwood.errors import SapwoodError, first_few, is_out_of_memory
 from sapwood.hub.fetch import fetch
 from sapwood.hub.parts import load_config, load_generation_config, load_tokenizer, vocabulary_size
 from sapwood.hub.source import ADAPTER_CONFIG, Model, ModelSource, keep_source, resolve

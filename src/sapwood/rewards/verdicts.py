@@ -88,7 +88,7 @@ class LocalJudge:
         if not all(trees) and not self._has_warned:
             self._has_warned = True
             logger.warning("The judge %s gives None to a case that is over its %d tokens.", self._model.name, limit)
-        keys = [tree and digest("judge", *(part for b in tree.branches for part in b.content())) for tree in trees]
+        keys = [digest("judge", *(part for b in t.branches for part in b.content())) if t else None for t in trees]
         scorer, cache = self._loaded
         new = {key: tree for key, tree in zip(keys, trees, strict=True) if key and tree and key not in cache}
         cache.update(dict(zip(new, scorer.sums(list(new.values())), strict=True)))

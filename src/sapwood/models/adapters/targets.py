@@ -16,7 +16,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, g
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from sapwood.errors import SapwoodError, suggest, first_few
+from sapwood.errors import SapwoodError, first_few, suggest
 from sapwood.models.towers import head_of, tower_paths
 
 logger = logging.getLogger(__name__)
