@@ -16,7 +16,9 @@ from sapwood.config.inference import doctor_config, eval_config, generate_config
 from sapwood.config.load import from_arguments, read_file
 from sapwood.config.methods import METHODS
 from sapwood.config.overrides import merge
+from sapwood.config.plan import plan_config
 from sapwood.config.root import Config
+from sapwood.config.serve import serve_config
 from sapwood.config.sweep import combinations, settings_with_sweep, split_axes
 from sapwood.samples import sample_path
 from tests.support.pages import commands
@@ -35,6 +37,7 @@ def train_config(arguments):
 
 
 READERS = {"train": train_config, "doctor": doctor_config, "eval": eval_config, "generate": generate_config}
+READERS |= {"plan": plan_config, "serve": serve_config}
 
 
 def test_every_method_has_an_example():
@@ -100,7 +103,7 @@ def test_the_settings_that_a_page_names_exist(page):
     sections = "|".join(key for key in Config.model_fields if f"{key}." in str(known))
     for code in re.findall(r"`([^`\n]+)`", text):
         for key in re.findall(rf"(?:^| )((?:{sections})(?:\.[a-z_0-9]+)+)(?=[= ]|$)", code):
-            is_file = re.search(r"\.(jsonl?|yaml|py|csv|txt|log|safetensors|parquet)$", key)
+            is_file = re.search(r"\.(jsonl?|yaml|py|csv|txt|log|safetensors|parquet|gguf)$", key)
             assert is_file or key in known or any(key.startswith(f"{leaf}.") for leaf in leaves), key
 
 

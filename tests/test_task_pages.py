@@ -9,23 +9,26 @@ import pytest
 
 import sapwood
 from sapwood.cli import main
+from tests.support import steps
 from tests.support.pages import commands
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ["fine-tune", "preference-tuning", "rl-with-your-reward", "sweeps"]
+PAGES = ["fine-tune", "preference-tuning", "rl-with-your-reward", "sweeps", "qlora", "ollama"]
 SHORT = ["rollout.max_new_tokens=3"]
-SMALL = {"train": ["data.limit=10", "train.steps=1", "train.batch_size=2", "log.samples=0"], "generate": SHORT}
-SMALL["eval"] = ["data.limit=2", *SHORT]
+SMALL = {"train": ["data.limit=10", "train.steps=1", "train.batch_size=2", "log.samples=0"]}
+SMALL |= {"eval": ["data.limit=2", *SHORT], "generate": SHORT}
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_a_task_pages_commands_work(name, tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text = (DOCS / f"{name}.md").read_text(encoding="utf-8")
-    assert text.split("\n\n")[1].startswith("```\nsapwood ")
+    assert re.search(r"```.*\n(\w+)", text)[1] == "sapwood"
+    steps.write_rows(Path("chats.jsonl"), steps.questions(4))  # for the reader's own files
+    Path("faq.csv").write_text("question,answer\nWhy?,Because.\nWhen?,Now.\n")
     for code, file in re.findall(r"^```\w+\n(# ([\w.-]+)\n.*?)^```", text, re.MULTILINE | re.DOTALL):
         Path(file).write_text(code)
-    for command, *arguments in commands(re.sub(r"HuggingFaceTB/[\w.-]+", tiny_model, text)):
+    for command, *arguments in commands(re.sub(r"(HuggingFaceTB|meta-llama)/[\w.-]+", tiny_model, text)):
         arguments = [re.sub(r"^data\.eval=(.*)", r"data.eval={path: '\1', rows: 2}", each) for each in arguments]
         small = SMALL.get(command, []) + SHORT * any(each.startswith("rollout.") for each in arguments)
         monkeypatch.setattr(sys, "argv", ["sapwood", command, *arguments, *small])

@@ -27,7 +27,7 @@ def test_the_help_names_every_method_and_leads_to_its_settings():
 def test_a_methods_keys_are_all_listed_and_typing_a_default_changes_nothing(name):
     listed = dict(re.findall(r"^  method\.(\w+)=(.*)$", helped(f"method={name}"), re.MULTILINE))
     assert listed.keys() == METHODS[name].model_fields.keys() - {"name"}
-    required = {key: {"stage": 1, "teacher": "org/teacher"}[key] for key in listed if listed[key] == "REQUIRED"}
+    required = {"latent_sft": {"stage": 1}, "distill": {"teacher": "org/teacher"}}.get(name, {})
 
     def method(values):
         return from_arguments([f"method={name}", "model=m", "data=d", *(f"method.{k}={v}" for k, v in values.items())])
