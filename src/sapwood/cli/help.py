@@ -42,7 +42,7 @@ def _method(name: str) -> Iterator[str]:
     kind = METHODS[name]
     yield f"The settings of method={name}, with their defaults:\n"
     yield from _described("method", {key: field for key, field in fields_of(kind).items() if key != "name"})
-    yield from _rates(kind.model_construct())
+    yield from _rates(kind.model_construct(name=name))
     yield "\nThe other sections, whose keys are written as in train.steps=100:\n"
     for section in Config.model_fields:
         if section != "method" and (fields := _fields(section)):

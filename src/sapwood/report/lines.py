@@ -16,8 +16,10 @@ from sapwood.report.verdict import verdict
 from sapwood.training.events import Callback, RunInfo
 from sapwood.training.folder import is_eval
 
-HEADLINE = ("loss", "reward", "reward_accuracy", "reward_margin", "kl", "exact_match", "f1", "rougeL", "reply_length")
-HEADLINE += ("turns", "class_accuracy", "tool_call_accuracy", "json_accuracy", "teacher_divergence")
+HEADLINE = (
+    *("loss", "reward", "reward_accuracy", "reward_margin", "kl", "exact_match", "f1", "rougeL", "reply_length"),
+    *("turns", "class_accuracy", "tool_call_accuracy", "json_accuracy", "teacher_divergence"),
+)
 SECONDS_BETWEEN_LINES = 10
 TRAINING = "Training"
 
