@@ -5,12 +5,13 @@
 
 It needs Python 3.12, torch 2.11 or later, transformers, peft, pyarrow, typer, rich and pytest, and installs nothing.
 The full sizes need 80 GB of GPU memory and 40 GB of temporary disk. A stage that fails or runs out of time is recorded
-as such, and the next one starts.
+as such, and the next one starts. Where vLLM is installed, one more stage trains on its rollouts; add 180 to --seconds.
 """
 
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -43,12 +44,14 @@ def stages(scratch, small):
 
     # TRL's activations for 8 pairs on an 8B model would not fit.
     lora = ["--lora", "--trl", "{per_device_train_batch_size: 2}"]
+    vllm = ["-m", "benchmarks.servers", "vllm", "--model", scratch / "0.5B/model", *figures]
     return {
         "doctor": (90, ["-m", "sapwood", "doctor", "--json"]),
         "0.5B: make": (45, make("0.5B")),
         "0.5B: DPO": (90, versus("0.5B", "dpo", 32, 6)),
         "0.5B: GRPO": (90, versus("0.5B", "grpo", 8, 3)),
         "0.5B: decoding": (45, decode("0.5B")),
+        **({"0.5B: RL on vLLM": (180, vllm)} if shutil.which("vllm") and not small else {}),
         "device tests": (120, ["-m", "pytest", "-m", "gpu", "-p", "no:cacheprovider", "--tb=short", "tests/gpu"]),
         "1B: make": (45, make("1B")),
         "1B: SFT": (90, versus("1B", "sft", 32, 8)),

@@ -128,7 +128,7 @@ class ServedPolicy:
         steps = policy.step - self._start
         # The first update that moves the weights shows a fault, and it need not be the run's first.
         trainer = probe.score(policy.scorer, self._probe, Distribution()) if new or steps.bit_count() == 1 else None
-        if new and not policy.step and not policy.adapter:  # the weights that are sent would hide another model's
+        if trainer is not None and not (policy.step or policy.adapter):  # the weights to come would hide a wrong model
             self._compare(trainer, [address for address, met in new.items() if met.is_untouched], is_new=True)
         self._each(partial(self._pause, name))
         self._send_adapter(name) if policy.adapter else self._send_weights()

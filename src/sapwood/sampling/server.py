@@ -85,6 +85,8 @@ class Server:
     since: float = 0.0  # when that began
     is_retired: bool = False  # it is not looked at again
     load: int = 0  # the completions under way
+    _checking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _checked: float = 0.0  # when its weights were last asked about
     _calls: set[asyncio.Task[httpx.Response]] = field(default_factory=set)
 
     async def call(self, method: str, route: str, **request: Any) -> httpx.Response:
@@ -171,7 +173,13 @@ class Server:
 
     async def check_weights(self) -> None:
         """A server that has started again samples from the weights in its files, with no other sign."""
-        if not (run := self.run) or (name := await self.weights()).startswith(run):
+        asked = time.perf_counter()
+        async with self._checking:
+            if not (run := self.run) or self._checked > asked:  # one question serves all who waited for it
+                return
+            began, name = time.perf_counter(), await self.weights()
+            self._checked = began
+        if name.startswith(run):
             return
         if name.startswith(MARK):
             raise ServerError(f"Another run has sent its weights to {self.address}. Give each run servers of its own.")

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,6 +12,7 @@ import torch
 from fastapi import APIRouter, Body, Request
 from safetensors import SafetensorError
 from safetensors.torch import load
+from starlette.requests import ClientDisconnect
 
 from sapwood.config.adapter import AdapterSettings
 from sapwood.errors import SapwoodError, first_line
@@ -55,8 +56,8 @@ class Trainable:
         )
         for change in (self.pause, self.resume, *updating):
             router.add_api_route(f"/{change.__name__}", change, methods=["POST"])
-        for change in (self.load_lora_adapter, self.unload_lora_adapter):
-            router.add_api_route(f"/v1/{change.__name__}", change, methods=["POST"])
+        for adapting in (self.load_lora_adapter, self.unload_lora_adapter):
+            router.add_api_route(f"/v1/{adapting.__name__}", adapting, methods=["POST"])
         try:
             yield router
         finally:
@@ -105,10 +106,11 @@ class Trainable:
 
     async def update_weights(self, request: Request) -> Json:
         most, content = 4 * sum(weight.numel() + 256 for weight in self._weights.values()), bytearray()
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > most:
-                raise Refusal("The request is larger than the whole of this model in float32.", 413)
+        with suppress(ClientDisconnect):  # what has come is then no safetensors file
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > most:
+                    raise Refusal("The request is larger than the whole of this model in float32.", 413)
         await asyncio.to_thread(self._take, bytes(content))
         return {"message": "Weights updated"}
 

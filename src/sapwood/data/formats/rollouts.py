@@ -12,8 +12,10 @@ from sapwood.data.formats.recognise import ParsedRow
 from sapwood.data.records import Record, RowError, Tokens, Unusable
 
 # What else a run writes there. It describes the rollout, and the tokens say it all.
-_DESCRIPTIONS = ("step", "held_out", "origin", "prompt", "reply", "messages", "finish", "rewards", "extras", "tools")
-_DESCRIPTIONS += ("turns", "tool_calls", "tool_errors", "failure")
+_DESCRIPTIONS = (
+    *("step", "held_out", "origin", "prompt", "reply", "messages", "finish", "rewards", "extras"),
+    *("tools", "turns", "tool_calls", "tool_errors", "failure"),
+)
 
 
 class _Sequence(BaseModel):

@@ -112,10 +112,10 @@ class Layout:
     def _join(self, branches: Sequence[int], like: Tensor) -> tuple[NDArray[np.int64], Callable[[Tensor], Tensor]]:
         """The rollouts of `branches`, and what moves a tensor over the latter to one over the former."""
         owners, places = zip(*(self.origins[branch] for branch in branches), strict=True)
-        rows, owners = np.unique(owners, return_inverse=True)
+        rows, ranks = np.unique(owners, return_inverse=True)
         width = 1 + max(int(each[-1]) for each in places)
         sources = np.concatenate([index * like.shape[1] + np.arange(len(each)) for index, each in enumerate(places)])
-        targets = np.concatenate([owner * width + each for owner, each in zip(owners, places, strict=True)])
+        targets = np.concatenate([rank * width + each for rank, each in zip(ranks, places, strict=True)])
         taken, put = send(sources, like.device), send(targets, like.device)
         return rows, lambda x: x.new_zeros(len(rows) * width).index_copy(0, put, x.take(taken)).view(-1, width)
 
