@@ -47,7 +47,7 @@ class Recipe:
 
 
 RECIPES = {
-    "small": Recipe(None, 3000, 16, 5e-3, (150, 250, 900), 20, 1e-4),
+    "small": Recipe(None, 3000, 16, 5e-3, (150, 150, 900), 20, 1e-4),
     "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", 600, 4, 1e-3, (150, 150, 300), 8, 2e-5),
 }
 TEMPLATE = (
@@ -132,7 +132,7 @@ def run_seed(recipe: Recipe, data: Path, folder: Path, seed: int, share: float) 
         return {f"{name} {way.removesuffix('reward').strip('/')}".strip(): right for way, right in found.items()}
 
     first = str(folder / "stage-1")
-    second = {"stage": 2, "slots": SLOTS, "hide_question_images": True, "slots_see_context": False}
+    second = {"stage": 2, "slots": SLOTS, "slots_see_context": False, "observations_see": "own_slots"}
     third = {"stage": 3, "slots": SLOTS, "teacher": str(folder / "stage-2"), "alignment_weight": 8}
     stages = [({"stage": 1}, fresh), (second, {"model": first}), (third, {"model": first})]
     seconds = sum(
