@@ -10,11 +10,14 @@ import httpx
 import openai
 import pytest
 import torch
+from peft import PeftModel
 from tokenizers import decoders
 from transformers import AutoModelForImageTextToText
 
+import sapwood
 from sapwood.config.serve import serve_config
 from sapwood.errors import SapwoodError
+from sapwood.runtime import device
 from sapwood.serving.app import bind, create_app, running
 from sapwood.serving.responses import token_bytes
 from tests.support import pictures, tiny_vision
@@ -208,6 +211,7 @@ def test_a_client_that_hangs_up_frees_its_pages_and_its_place(server, stream):
         ("chat/completions", {"messages": [{"role": "user", "content": "a" * 1024}]}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "user", "content": "a" * 99_999}]}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "king\ud800", "content": "a"}]}, 400, None),
+        ("chat/completions", {"tools": [{"name": "f", "parameters": json.loads("[" * 600 + "]" * 600)}]}, 400, None),
         ("chat/completions", {"reasoning_effort": "low"}, 400, None),
         ("completions", {"prompt": [1, 10**30]}, 400, "prompt"),
         ("completions", {"prompt": ["a", [1]]}, 400, "prompt"),
@@ -264,6 +268,23 @@ def test_settings_that_cannot_work_are_refused_before_anything_loads(server, mon
     assert serve_config(["model=m", "serve.host=0.0.0.0"]).serve.host == "0.0.0.0"
     with pytest.raises(SapwoodError, match=r"in use. Change serve.port"):
         bind("127.0.0.1", urlsplit(server[1]).port)
+
+
+def test_a_run_with_an_adapter_is_served_in_float32_with_its_settings_as_defaults(train, tmp_path, monkeypatch):
+    train({"adapter": "lora", "train": {"steps": 1, "learning_rate": 0.1, "warmup_ratio": 0}})
+    monkeypatch.setattr(device, "has_bf16", lambda _: True)
+    run, rollout = tmp_path / "run", {"max_new_tokens": 20, "temperature": 0, "repetition_penalty": 1.8}
+    prompt = torch.tensor([TOKENIZER.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]])
+    expected, untrained = (
+        model.generate(prompt, max_new_tokens=20, repetition_penalty=1.8)[0, prompt.shape[1] :].tolist()
+        for model in (PeftModel.from_pretrained(make_model(), run / "model"), make_model())
+    )
+    settings = ["model.precision=auto", *(f"rollout.{key}={value}" for key, value in rollout.items())]
+    with served(run, *settings) as (service, url), client_of(f"{url}/v1") as client:
+        (choice,) = chat(client, model=str(run), max_tokens=None, extra_body=IDS).choices
+    assert service.scorer.runner.model.dtype == torch.float32 and choice.token_ids == expected != untrained
+    asked = {"model": {"name": str(run), "precision": "fp32"}, "prompt": CHAT[0]["content"], "rollout": rollout}
+    assert sapwood.generate(asked)[0]["text"] == choice.message.content
 
 
 def test_an_image_is_taken_as_a_data_url_and_never_from_a_file(tmp_path):

@@ -58,6 +58,8 @@ def _submit(chat: Chat, body: ChatBody) -> Turn:
         return chat.submit(
             body.messages, tools, options=body.options, n=body.n, top_logprobs=body.top_logprobs, asked=asked
         )
+    except RecursionError:
+        raise Refusal("The chat or its tools are nested too deeply. Flatten them.") from None
     except LimitReached as error:
         raise Refusal(str(error), param="messages", code="context_length_exceeded") from None
 

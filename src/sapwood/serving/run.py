@@ -5,8 +5,10 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 import numpy as np
+import torch
 from fastapi import APIRouter
 
 from sapwood.config.serve import ServeConfig, api_key
@@ -34,6 +36,9 @@ def serve(config: ServeConfig, note: Callable[[str], None]) -> None:
 
 def load_service(config: ServeConfig) -> ModelService:
     renderer, placement = load_renderer(config.model, config.data), place(config.model)
+    if placement.device.type == "cpu" and config.model.precision == "auto" and not config.serve.trainable:
+        # In bf16, rounding that depends on the other requests changes many completions. A trainer's server keeps it.
+        placement = replace(placement, dtype=torch.float32)
     tune_allocator(placement.device)
     model = load_language_model(config.model, placement, config.adapter)
     service = ModelService(make_scorer(model, config), renderer, config)
