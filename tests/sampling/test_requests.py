@@ -11,7 +11,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from sapwood.config.rollout import RolloutSettings
 from sapwood.errors import SapwoodError
 from sapwood.sampling import scheduler
-from sapwood.sampling.awaiting import complete, completed, progress
+from sapwood.sampling.awaiting import completed, progress
 from sapwood.sampling.completions import Request
 from tests.support.decoders import assert_decoded_plainly, plain_logp, sampler_of
 from tests.support.simulated_cuda import CUDA, simulated_cuda
@@ -91,7 +91,7 @@ def test_many_tasks_wait_with_no_thread_of_their_own():
     sampler, threads = sampler_of(make_model()), set()
 
     async def ask(seed):
-        (completion,) = await complete(sampler, Request(PROMPT[: 1 + seed], [seed]))
+        completion = await completed(sampler, *sampler.submit(Request(PROMPT[: 1 + seed], [seed])))
         threads.update(threading.enumerate())
         return completion
 
@@ -130,7 +130,7 @@ def test_a_step_that_fails_reaches_whoever_awaits_it():
     with torch.no_grad():
         sampler.scorer.runner.model.lm_head.weight.fill_(torch.nan)
     with sampler.serving(), pytest.raises(SapwoodError, match="not finite"):
-        asyncio.run(complete(sampler, Request(PROMPT, [1, 2])))
+        asyncio.run(completed(sampler, *sampler.submit(Request(PROMPT, [1]))))
 
 
 def test_borrowing_the_model_stops_the_jobs_and_keeps_their_cache_and_all_can_be_cancelled():

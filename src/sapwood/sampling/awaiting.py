@@ -4,18 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 
-from sapwood.sampling.completions import Completion, Job, Request
+from sapwood.sampling.completions import Completion, Job
 from sapwood.sampling.sampler import Sampler
-
-
-async def complete(sampler: Sampler, request: Request) -> list[Completion]:
-    """A completion for each of the request's seeds. Cancelling the task cancels them."""
-    jobs = sampler.submit(request)
-    try:
-        return [await completed(sampler, job) for job in jobs]
-    finally:
-        for job in jobs:
-            sampler.cancel(job)
 
 
 async def completed(sampler: Sampler, job: Job) -> Completion:

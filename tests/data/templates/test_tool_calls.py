@@ -201,6 +201,7 @@ def test_random_calls_come_back_as_they_were_rendered(name):
         ("qwen", '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>', "object of arguments"),
         ("qwen", '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>', "not a JSON value"),
         ("qwen", '<tool_call>{"name": "weather", "arguments": {"city": "\\ud800"}}</tool_call>', "not a JSON value"),
+        ("qwen", f"<tool_call>{OBJECT.replace('2', '[' * 60 + ']' * 60)}</tool_call>", "nested too deeply"),
         ("qwen", f"<tool_call>{OBJECT}", "lacks </tool_call>"),
         ("qwen_xml", "<tool_call><function=weather><parameter=city>Oslo</function></tool_call>", "</parameter>"),
         ("llama", '{"name": "weather", "parameters": {"city":', "JSON is not valid"),

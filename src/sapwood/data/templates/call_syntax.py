@@ -12,10 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from sapwood.data.readers.rows import checked
+from sapwood.data.records import RowError
 from sapwood.data.templates import probes
 
 NAME, CALL_ID = "made_up_tool", "madeup0id"  # Mistral's templates demand an id of nine characters
 ARGUMENTS = {"first_key": probes.tag(900_100), "second_key": probes.tag(900_101)}
+TOO_DEEP = "it is nested too deeply"
 
 Schemas = Mapping[str, Mapping[str, Any]]
 """For each tool's name, the JSON Schema of each of its parameters."""
@@ -33,6 +36,10 @@ class ToolCall:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.arguments, dict):
             raise ValueError("it needs a name, and an object of arguments")
+        try:  # the chat that holds it must be within a row's limits
+            checked({"messages": [{"tool_calls": [{"function": {"arguments": self.arguments}}]}]})
+        except RowError:
+            raise ValueError(TOO_DEEP) from None
         try:  # NaN, a Python set or half of a surrogate pair could be neither sent to a client nor rendered again
             json.dumps([self.name, self.arguments], ensure_ascii=False, allow_nan=False).encode()
         except (TypeError, ValueError):

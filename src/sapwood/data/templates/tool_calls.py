@@ -17,6 +17,7 @@ from sapwood.data.templates.call_syntax import (
     CALL_ID,
     GRANITE_3,
     NAME,
+    TOO_DEEP,
     CallSyntax,
     Cursor,
     Schemas,
@@ -42,6 +43,10 @@ _CHECKED = {"city": "Saint Denis, near Paris", "code": "93200", "days": 3, "hour
 class Malformed:
     text: str
     reason: str  # a clause that the model can be shown
+
+    @classmethod
+    def of(cls, text: str, error: Exception) -> "Malformed":
+        return cls(text.strip(), TOO_DEEP if isinstance(error, RecursionError) else str(error))
 
 
 @dataclass
@@ -191,8 +196,7 @@ def _read_calls(response: Response, syntax: CallSyntax, schemas: Schemas) -> Non
             start, place = place, text.find(trigger, place + 1) if trigger else -1
             # With no trigger, it may be an answer in JSON.
             if trigger or any(name in text for name in schemas):
-                reason = str(error) if isinstance(error, ValueError) else "it is nested too deeply"
-                response.malformed.append(Malformed(text[start : place if place >= 0 else None].strip(), reason))
+                response.malformed.append(Malformed.of(text[start : place if place >= 0 else None], error))
     if response.calls:
         response.content = (kept + text[rest:]).rstrip()
 
@@ -214,7 +218,7 @@ def _harmony(text: str, is_whole: bool) -> Response:
                     raise ValueError("text follows its JSON")
                 response.calls.append(call)
             except (ValueError, RecursionError) as error:
-                response.malformed.append(Malformed(match[0], str(error)))
+                response.malformed.append(Malformed.of(match[0], error))
                 texts.append(match[0])
     if is_whole and (rest := text[end:]) and ("to=" in rest or "<|channel|>" not in rest):
         texts.append(rest.removeprefix("<|start|>assistant"))
