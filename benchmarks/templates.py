@@ -279,13 +279,18 @@ class Oracle:
         return re.sub(rf"{tags}|\s", "", text)
 
 
-def check_template(path, sentencepiece):
-    """Yields each case's name, with its grade and the reason for it."""
+def load_template(path, sentencepiece):
+    """A tokenizer for the template, its renderer, and the tokens that may end its turns."""
     eos, answer_end, *call_ends = next(ends for family, ends in ENDS.items() if fnmatch.fnmatch(path.stem, family))
     tokenizer = build_tokenizer(path.read_text(encoding="utf-8"), eos, [answer_end, *call_ends], sentencepiece)
     declares_all = any(fnmatch.fnmatch(path.stem, family) for family in DECLARES_ALL)
     declared = [eos, answer_end, *call_ends] if declares_all else [eos]
-    renderer = Renderer(tokenizer, stop_ids=tokenizer.convert_tokens_to_ids(declared))
+    return tokenizer, Renderer(tokenizer, stop_ids=tokenizer.convert_tokens_to_ids(declared)), (answer_end, *call_ends)
+
+
+def check_template(path, sentencepiece):
+    """Yields each case's name, with its grade and the reason for it."""
+    tokenizer, renderer, (answer_end, *call_ends) = load_template(path, sentencepiece)
     for name, (kind, record) in CASES.items():
         (result,) = renderer.render([record], kind, max_length=10**6, truncation="drop")
         if isinstance(result, RowError):
