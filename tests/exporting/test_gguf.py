@@ -70,6 +70,13 @@ def test_llama3s_scaling_is_a_divisor_for_each_frequency(tmp_path):
     np.testing.assert_allclose(500.0 ** (-np.arange(8) / 8) / divisors, source.model.rotary_emb.inv_freq, rtol=1e-5)
 
 
+def test_a_scale_that_no_runtime_would_read_is_in_the_queries_last_weight(tmp_path):
+    for name, scale, one in [("qwen3-yarn", (1 + 0.1 * np.log(4)) ** 2, 0), ("gemma3", (32 / 20) ** 0.5, 1)]:
+        norm = save_case(tmp_path / name, name).model.layers[0].self_attn.q_norm.weight.detach()
+        written = contents(exported(tmp_path / name, tmp_path / f"{name}-out"))[1]["blk.0.attn_q_norm.weight"]
+        np.testing.assert_allclose(written.data, (norm + one) * scale, rtol=1e-5)
+
+
 @pytest.mark.parametrize(("kind", "error"), [("f16", 0.01), ("bf16", 0.1), ("q8_0", 0.1)])
 def test_a_trained_adapter_is_merged_and_rounded_to_each_type(kind, error, train, tmp_path, caplog):
     run = train({"method": "sft", "adapter": "lora", "train": {"steps": 1, "learning_rate": 2e-2}})

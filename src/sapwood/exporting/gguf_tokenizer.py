@@ -48,6 +48,7 @@ def tokenizer_metadata(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[in
     prompt = Template(tokenizer, template).attempt([probes.ASKS], prompt=True) if template else None
     if re.search(r"\bdict\(", template or ""):
         logger.warning("The chat template calls dict(), as its fallbacks for tools do, and llama-server cannot.")
+    own: dict[str, Any]
     if is_sentencepiece := spec["model"]["byte_fallback"]:
         opens_with_token = prompt is not None and prompt.startswith(tuple(vocabulary.added))
         own = {"model": "llama", "pre": "default", "scores": _scores(spec, rows)}

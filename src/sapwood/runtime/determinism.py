@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.utils.deterministic
@@ -16,7 +17,7 @@ NO_SUCH_KERNEL = " does not have a deterministic implementation"  # torch's word
 def deterministic_kernels() -> Iterator[None]:
     """Under it, FlashAttention's backward pass and the sums of scattered gradients add in a fixed order."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, as it starts
-    switches = torch.utils.deterministic
+    switches: Any = torch.utils.deterministic
     was_on, only_warned = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),

@@ -3,7 +3,7 @@
 The estimate is `engine.memory`'s, by which a run chooses its packs and its shards. Here it is made on a skeleton.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -141,12 +141,14 @@ class _Planner:
         half = lora | ({"model.precision": "bf16"} if self._placement(config).dtype == torch.float32 else {})
         ways = [{}, {"train.optimizer": "adamw_8bit"} if is_full and _processes(config) == 1 else {}, lora, half]
         ways += [] if quantization_of(config.model) else [half | {"model.quantization": "nf4"}]
-        smaller = {} if self._placement(config).device.type == "cuda" else {"train.micro_batch_tokens": 256}
-        smaller = {"train.micro_batch_tokens": None} if config.train.micro_batch_tokens and not smaller else smaller
-        recomputing = {} if config.train.activation_checkpointing else {"train.activation_checkpointing": True}
+        is_gpu = self._placement(config).device.type == "cuda"
+        # On a GPU the default is already the most that fits.
+        smaller: Changes = {"train.micro_batch_tokens": None if is_gpu else 256}
+        smaller = {} if is_gpu and not config.train.micro_batch_tokens else smaller
+        recomputing: Changes = {} if config.train.activation_checkpointing else {"train.activation_checkpointing": True}
         speeds = [{}, smaller, recomputing, smaller | recomputing]
         options = [[way | speed for speed in speeds] for index, way in enumerate(ways) if way not in ways[:index]]
-        if self._placement(config).device.type == "cuda" and config.train.optimizer == "adamw":
+        if is_gpu and config.train.optimizer == "adamw":
             degrees = [degree for degree in (2, 4, 8, 16, 32, 64) if degree > (config.parallel.shard or 1)]
             options.append([{"parallel.shard": degree} | speed for degree, speed in product(degrees, speeds)])
         for attempts in options:
@@ -239,7 +241,7 @@ class _Planner:
             return self._packed[key]
         is_packed = config.train.packing and config.model.attention is None
         tokens = unshared = most = 0
-        largest: tuple[int, Sequence[Branch]] = (0, ())
+        largest: tuple[int, list[Branch]] = (0, [])
         for number, trees in enumerate([*self.steps, *self._largest]):
             if config.kind == "prompts":
                 trees = [part for tree in trees for part in self._with_completions(config, tree, budget)]
