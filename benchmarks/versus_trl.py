@@ -3,12 +3,16 @@
     python benchmarks/versus_trl.py dpo hh-pairs.jsonl       # the first 256 pairs, in steps of 8
     python benchmarks/versus_trl.py sft gsm8k-train.jsonl    # the first 256 questions, in steps of 8
     python benchmarks/versus_trl.py grpo gsm8k-train.jsonl   # 8 steps of 4 prompts x 8 completions x 64 tokens
+    python benchmarks/versus_trl.py distill gsm8k-train.jsonl   # 8 steps of 16 prompts x 64 tokens, by reverse KL
+
+TRL distils in two ways: with DistillationTrainer, and under --gkd with GKDTrainer, which can also be --off-policy.
 
 Each run is a whole process with empty caches, from Python's start until the trained model is saved. Sapwood's is the
 command `sapwood train`. Needs the `benchmark` extra.
 """
 
 import argparse
+import importlib
 import json
 import math
 import statistics
@@ -20,8 +24,8 @@ from pathlib import Path
 import measuring
 import yaml
 
-ROWS = {"dpo": 256, "sft": 256, "grpo": 32}
-BATCH = {"dpo": 8, "sft": 8, "grpo": 4}
+ROWS = {"dpo": 256, "sft": 256, "grpo": 32, "distill": 128}
+BATCH = {"dpo": 8, "sft": 8, "grpo": 4, "distill": 16}
 GROUP, RATE, MAX_LENGTH, LORA_RANK = 8, 1e-6, 2048, 16
 SAPWOOD, TRL, PATCHED = "Sapwood", "TRL", "Patched TRL"
 
@@ -33,7 +37,9 @@ def read_rows(options):
         return rows
     prompts = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
     answers = [{"completion": [{"role": "assistant", "content": row["answer"]}]} for row in rows]
-    return prompts if options.work == "grpo" else [a | b for a, b in zip(prompts, answers, strict=True)]
+    if options.gkd:
+        return [{"messages": a["prompt"] + b["completion"]} for a, b in zip(prompts, answers, strict=True)]
+    return [a | b for a, b in zip(prompts, answers, strict=True)] if options.work == "sft" else prompts
 
 
 def run_sapwood(options):
@@ -56,6 +62,9 @@ def run_sapwood(options):
         settings["method"] = {"name": "grpo", "kl_every": None}
         settings["reward"] = f"{measuring.__file__}:reward"
         settings["rollout"] = {"group_size": GROUP, "max_new_tokens": options.new_tokens}
+    if options.work == "distill":
+        settings["method"] = {"name": "distill", "teacher": options.teacher, "on_policy": float(not options.off_policy)}
+        settings |= {} if options.off_policy else {"rollout": {"max_new_tokens": options.new_tokens}}
     file.write_text(yaml.safe_dump(merge(settings, options.sapwood)))
     sys.argv[1:] = ["train", str(file)]
     try:
@@ -75,7 +84,10 @@ def trl_settings(options, on_cpu):
 
     completions = options.batch * (GROUP if options.work == "grpo" else 1)
     # Padding costs a CPU more than small batches do. On a GPU, try other sizes with --trl.
-    micro_batch = (4 if options.work == "grpo" else 1) if on_cpu else min(8, completions)
+    samples = options.work in ("grpo", "distill") and not options.off_policy
+    micro_batch = min((4 if samples else 1) if on_cpu else 8, completions)
+    if options.gkd and samples:  # it samples each micro-batch by itself
+        micro_batch = completions
     micro_batch = options.trl.get("per_device_train_batch_size", micro_batch)
     settings = {
         "output_dir": str(options.folder / "run"),
@@ -95,6 +107,12 @@ def trl_settings(options, on_cpu):
     }
     if options.work == "grpo":
         return settings | {"num_generations": GROUP, "max_completion_length": options.new_tokens, "beta": 0.0}
+    if options.work == "distill":  # at a beta of 1 the divergence is the reverse KL
+        dtype = "bfloat16" if options.precision == "bf16" else "float32"
+        settings |= {"beta": 1.0, "temperature": 1.0, "teacher_model_init_kwargs": {"dtype": dtype}}
+        if not options.gkd:
+            return settings | {"max_completion_length": options.new_tokens, "shuffle_dataset": False}
+        settings |= {"lmbda": float(samples), "max_new_tokens": options.new_tokens}
     return settings | {"max_length": MAX_LENGTH, "train_sampling_strategy": "sequential"}
 
 
@@ -106,10 +124,11 @@ def run_trl(options):
     import trl
 
     if options.side == PATCHED:
+        import trl.trainer.distillation_trainer
         import trl.trainer.utils
 
         # Here this switch only decides whether the head leaves out untrained positions, as it does on a GPU.
-        trl.trainer.utils._use_triton = lambda device: True
+        trl.trainer.utils._use_triton = trl.trainer.distillation_trainer._use_triton = lambda device: True
     steps, tokens = [], []
 
     class Stopwatch(transformers.TrainerCallback):
@@ -122,16 +141,20 @@ def run_trl(options):
     def count(embeddings, arguments):
         tokens.append(arguments[0].numel() * torch.is_grad_enabled())
 
-    name = options.work.upper()
-    trainer = getattr(trl, f"{name}Trainer")(
+    module, name = trl, "Distillation" if options.work == "distill" else options.work.upper()
+    more = {"grpo": {"reward_funcs": measuring.reward}, "distill": {"teacher_model": options.teacher}}
+    if options.gkd:
+        module, name = importlib.import_module("trl.experimental.gkd"), "GKD"
+        more["distill"]["processing_class"] = transformers.AutoTokenizer.from_pretrained(options.model)
+    trainer = getattr(module, f"{name}Trainer")(
         model=options.model,
-        args=getattr(trl, f"{name}Config")(**trl_settings(options, not torch.cuda.is_available()) | options.trl),
+        args=getattr(module, f"{name}Config")(**trl_settings(options, not torch.cuda.is_available()) | options.trl),
         train_dataset=datasets.Dataset.from_list(read_rows(options)),
         peft_config=peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules="all-linear")
         if options.lora
         else None,
         callbacks=[Stopwatch()],
-        **({"reward_funcs": measuring.reward} if options.work == "grpo" else {}),
+        **more.get(options.work, {}),
     )
     trainer.model.get_input_embeddings().register_forward_pre_hook(count)
     trainer.train()
@@ -187,7 +210,10 @@ if __name__ == "__main__":
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="by default, the machine's best")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--batch", type=int, help="rows in a step")
-    parser.add_argument("--new-tokens", type=int, default=64, help="in a completion, for grpo")
+    parser.add_argument("--new-tokens", type=int, default=64, help="in a completion, for grpo and distill")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for distill")
+    parser.add_argument("--gkd", action="store_true", help="for distill: against TRL's GKDTrainer")
+    parser.add_argument("--off-policy", action="store_true", help="with --gkd: on the rows' own answers")
     parser.add_argument("--lora", action="store_true", help="train an adapter on every linear layer")
     parser.add_argument("--repeats", type=int, default=3, help="alternating runs of each side")
     parser.add_argument("--patched", type=int, default=0, help="runs of TRL with a head that skips untrained positions")
@@ -197,6 +223,8 @@ if __name__ == "__main__":
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if (options.off_policy and not options.gkd) or (options.gkd and options.work != "distill"):
+        parser.error("--off-policy goes with --gkd, and that with distill")
     options.rows, options.batch = options.rows or ROWS[options.work], options.batch or BATCH[options.work]
     options.precision = options.precision or best_precision(options.model)
     if options.side:
