@@ -263,7 +263,7 @@ def test_a_malformed_row_names_its_field(row, settings, message):
         record(row, **settings)
 
 
-def test_every_example_in_the_manual_trains(tiny_model):
+def test_every_format_and_every_example_in_the_manual_trains(tiny_model):
     assert len(EXAMPLES) > 20
     for row in EXAMPLES:
         assert [result.status for result in load(tiny_model, [row]).rows()] == ["ok"], row

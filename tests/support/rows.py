@@ -61,7 +61,8 @@ def asked(question):
 MANUAL = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
 
 
-EXAMPLES = [json.loads(line) for line in re.findall(r"```jsonl\n(.*)\n```", MANUAL)]
+_FORMATS = Path(__file__).with_name("row-formats.jsonl").read_text(encoding="utf-8").splitlines()
+EXAMPLES = [json.loads(line) for line in _FORMATS + re.findall(r"```jsonl\n(.*)\n```", MANUAL)]
 
 
 def parsed(row, prompt_only=False, **settings):

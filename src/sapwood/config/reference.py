@@ -10,7 +10,7 @@ from sapwood.config.evaluation import EvalSettings
 from sapwood.config.fields import default_of, meaning_of
 from sapwood.config.inference import GenerateConfig
 from sapwood.config.log import LogSettings
-from sapwood.config.methods import METHODS
+from sapwood.config.methods import METHODS, PolicyGradientSettings
 from sapwood.config.model import ModelSettings, Quantization
 from sapwood.config.parallel import ParallelSettings
 from sapwood.config.plan import PlanSettings
@@ -74,9 +74,11 @@ def _method_table() -> Iterator[str]:
     for name, settings in METHODS.items():
         for key, field in settings.model_fields.items():
             users.setdefault(_cells(key, field), []).append(name)
-    yield "## `method`\n\n| Key | Default | Meaning | Methods |\n|---|---|---|---|"
+    rl = ", ".join(name for name, settings in METHODS.items() if issubclass(settings, PolicyGradientSettings))
+    yield f"## `method`\n\nRL stands for {rl}.\n\n| Key | Default | Meaning | Methods |\n|---|---|---|---|"
     for cells, names in users.items():
-        yield f"| {cells} | {'all' if len(names) == len(METHODS) else ', '.join(names)} |"
+        listed = ", ".join(names).replace(rl, "RL")
+        yield f"| {cells} | {'all' if len(names) == len(METHODS) else listed} |"
     yield ""
 
 
