@@ -62,6 +62,7 @@ def test_an_episode_is_one_path_that_keeps_the_sampled_ids_and_trains_only_them(
     (episode,) = play(model, sampler := Scripted(*turns), {"tools": [add, echo]})
     assert (episode.finish, episode.turns, episode.tool_calls, episode.tool_errors) == ("stop", 2, 2, 0)
     assert observations(episode) == ["5", "red cat"] and episode.text == turns[1]
+    assert "is not shown" not in caplog.text
     assert '"description": "One number."' in sampler.prompts[0] and "method=sft" in caplog.text
     (branch,) = episode.branches
     assert tokenizer().decode(branch.ids[branch.trained]) == "<|im_end|>".join([*turns, ""])
@@ -239,6 +240,14 @@ def test_an_environment_and_a_reward_written_for_trl(model):
     asked, told, answered = seen["completions"][0]
     assert asked["tool_calls"][0]["function"] == {"name": "step", "arguments": {"size": 5}}
     assert (told["role"], told["name"], told["content"], answered["content"]) == ("tool", "step", "6", "Done.")
+
+
+def test_a_key_that_the_model_is_not_shown_is_named(model, caplog):
+    opened, _ = player_of(model, {"tools": add})
+    with opened as player:
+        echoed = {"role": "assistant", "content": "b", "refusal": None, "annotations": [], "tool_calls": None}
+        player._format.prompt([{"role": "user", "content": "a", "colour": "red"}, echoed], None, None, {})
+    assert caplog.text.count("is not shown") == 1 and "'messages.colour'" in caplog.text
 
 
 def test_a_docstring_need_not_describe_the_arguments():

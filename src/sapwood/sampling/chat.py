@@ -39,6 +39,7 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 
 _NOT_A_FILE = re.compile(r"data:|https?://", re.IGNORECASE)
+_MOST_WARNINGS = 100  # since a client can cause any number of them
 _ID_LENGTH = 9  # of a tool call's id, which is what Mistral's templates demand
 
 
@@ -107,6 +108,9 @@ class ChatFormat:
         fields = Fields({}, Reading())
         chat = as_messages(list(messages), "messages", fields.ledger)
         definitions = as_tools(list(tools), "tools", fields.ledger) if tools else None
+        for leftover in fields.ledger.leftovers():
+            if not leftover.is_harmless:
+                self.warn_once(f"A chat has '{leftover.path[:80]}', which the model is not shown.")
         record = with_images(fields, Record(chat, tools=definitions, template_options=options, is_prefilled=True))
         for picture in record.images.values():
             self.renderer.check_takes_images("The chat", "leave it out")
@@ -130,7 +134,7 @@ class ChatFormat:
             self.warn_once(self.parser.warning)
 
     def warn_once(self, warning: str) -> None:
-        if warning not in self._warned:
+        if warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(warning)
             logger.warning("%s", printable(warning))
 
