@@ -19,7 +19,7 @@ from pathlib import Path
 import measuring
 import numpy as np
 
-GROUP, TURNS, NEW_TOKENS, RATE = 8, 8, 40, 1e-6
+NEW_TOKENS, RATE = 40, 1e-6
 WORDS = ["river", "stone", "cloud", "market", "garden", "window", "letter", "winter", "bridge", "forest", "valley"]
 
 
@@ -45,7 +45,7 @@ def teach(options):
 
     def chat(number):
         messages = prompt(options, number)
-        for _ in range(TURNS):
+        for _ in range(options.turns):
             call = {"type": "function", "function": {"name": "search", "arguments": {"query": random.choice(WORDS)}}}
             messages += [{"role": "tool", "content": search("")}] * (len(messages) > 2)
             messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
@@ -69,7 +69,12 @@ def run_sapwood(options, model):
         "model": {"name": str(model), "precision": options.precision},
         "data": [{"prompt": prompt(options, number)} for number in range(options.steps)],
         "reward": measuring.reward,
-        "rollout": {"tools": search, "max_turns": TURNS, "max_new_tokens": NEW_TOKENS, "group_size": GROUP},
+        "rollout": {
+            "tools": search,
+            "max_turns": options.turns,
+            "max_new_tokens": NEW_TOKENS,
+            "group_size": options.group,
+        },
         "train": {"batch_size": 1, "learning_rate": RATE, "micro_batch_tokens": options.budget},
         "log": {"samples": 0},
         "output": options.folder / "run",
@@ -78,7 +83,7 @@ def run_sapwood(options, model):
         run = sapwood.train(settings)
     lines = [json.loads(line) for line in (run.output / "samples.jsonl").read_text().splitlines()]
     figures = {key: [line[key] for line in run.metrics] for key in ("seconds", "turns")}
-    return figures | {"sequences": [line["sequences"] for line in lines[:GROUP]]}
+    return figures | {"sequences": [line["sequences"] for line in lines[: options.group]]}
 
 
 def run_trl(options, model):
@@ -103,16 +108,16 @@ def run_trl(options, model):
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=1,  # padding costs a CPU more than small batches do
-        gradient_accumulation_steps=GROUP,
+        gradient_accumulation_steps=options.group,
         optim="adamw_torch_fused",
         learning_rate=RATE,
         num_train_epochs=1,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
-        num_generations=GROUP,
-        max_completion_length=TURNS * 2 * NEW_TOKENS,  # for all turns and results together
-        max_tool_calling_iterations=TURNS - 1,
+        num_generations=options.group,
+        max_completion_length=options.turns * 2 * NEW_TOKENS,  # for all turns and results together
+        max_tool_calling_iterations=options.turns - 1,
         beta=0.0,
     )
     rows = datasets.Dataset.from_list([{"prompt": prompt(options, number)} for number in range(options.steps)])
@@ -181,6 +186,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="by default, the machine's best")
     parser.add_argument("--steps", type=int, default=2, help="each of one group")
+    parser.add_argument("--group", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--start-steps", type=int, default=16)
     parser.add_argument("--system-tokens", type=int, default=1000)
     parser.add_argument("--budget", type=int, default=4096, help="train.micro_batch_tokens")

@@ -53,7 +53,7 @@ def demonstration(seed):
     return {"messages": messages, "tools": [get_json_schema(directory.look_up)]}
 
 
-def write(folder, chats=192, held_out=64):
+def write(folder, chats=96, held_out=64):
     """A training row is blank but for its number, and gets a new seed each time. A held-out row has its own."""
     files = {
         "chats": [demonstration(seed) for seed in range(chats)],
