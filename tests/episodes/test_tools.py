@@ -1,11 +1,13 @@
 """Tools and environments, with a sampler that follows a script."""
 
 import asyncio
+import json
 import sqlite3
 import sys
 import threading
 
 import httpx
+import openai
 import pytest
 
 from sapwood.config.rewards import RewardSettings
@@ -68,6 +70,26 @@ def test_an_episode_is_one_path_that_keeps_the_sampled_ids_and_trains_only_them(
     assert tokenizer().decode(branch.ids[branch.trained]) == "<|im_end|>".join([*turns, ""])
     assert branch.trained.sum() == len("".join(turns)) + 2  # as they were sampled, and not in the tokenizer's merges
     assert tokenizer().decode(branch.ids).startswith(sampler.prompts[1])
+
+
+def test_an_agent_that_runs_its_own_tools_gives_the_same_tree(model):
+    def agent(row, base_url):
+        chat = [{"role": "user", "content": row["prompt"]}]
+        with openai.OpenAI(base_url=base_url, api_key="unused") as client:
+            while True:
+                answer = client.chat.completions.create(model="any", messages=chat, tools=[schema_of(add)])
+                chat.append(message := answer.choices[0].message)
+                if not message.tool_calls:
+                    return message.content == "5"
+                for each in message.tool_calls:
+                    result = add(**json.loads(each.function.arguments))
+                    chat.append({"role": "tool", "tool_call_id": each.id, "content": str(result)})
+
+    (own,), (looped,) = (
+        play(model, Scripted(call("add", a=2, b=3), "5"), way) for way in ({"agent": agent}, {"tools": add})
+    )
+    assert own.line()["sequences"] == looped.line()["sequences"] and len(own.branches) == 1
+    assert (own.reward, own.turns, own.tool_calls) == (1, 2, 1)
 
 
 def test_a_call_that_the_template_writes_otherwise_forks(model):
