@@ -217,6 +217,12 @@ def test_a_malformed_call_is_reported_and_its_text_is_kept(name, text, reason):
     assert not response.calls and response.content == malformed.text == text and reason in malformed.reason
 
 
+def test_a_call_that_overflows_pythons_parser_is_malformed():
+    renderer, parser, prompt = family("python")
+    ids = renderer.tokenizer.encode(f"<|tool_call_start|>[weather(days={'-' * 9000}1)]<|tool_call_end|>")
+    assert "plain values" in parser.parse(prompt, ids, TOOLS).malformed[0].reason
+
+
 def test_a_malformed_call_costs_no_other():
     good, bad = f"<tool_call>{OBJECT}</tool_call>", "<tool_call>" + "[" * 5000
     renderer, parser, prompt = family("qwen")
@@ -238,6 +244,8 @@ def test_no_damage_to_a_completion_raises(name, text):
 def test_with_no_tools_a_call_is_text():
     text = f"<tool_call>\n{OBJECT}\n</tool_call>\n"
     assert parse("qwen", text, tools=None).message == {"role": "assistant", "content": text}
+    response = parse("gpt_oss", f"<|channel|>commentary to=functions.weather<|message|>{JSON}", tools=None)
+    assert response.message == {"role": "assistant", "content": JSON}
 
 
 def test_a_value_in_tags_keeps_its_white_space_and_takes_its_type_from_the_schema():

@@ -180,7 +180,7 @@ class _Python:
     def read(self, cursor: Cursor, schemas: Schemas) -> ToolCall:
         name, start = cursor.name(), cursor.place
         while cursor.take(re.compile(r"[^)]*\)")):
-            with suppress(SyntaxError):  # that bracket is inside an argument
+            with suppress(SyntaxError, MemoryError):  # that bracket is inside an argument, or the parser overflows
                 call = _Constants().visit(ast.parse("f" + cursor.text[start : cursor.place], mode="eval").body)
                 if isinstance(call, ast.Call) and not call.args and all(each.arg for each in call.keywords):
                     with suppress(ValueError, TypeError):

@@ -187,6 +187,8 @@ def _aligned(spans: list[Span], text: str) -> Iterator[Span]:
 
 def _prefilled_path(row: _Row, chat: Chat) -> Path:
     """The prompt of a chat's last turn, and then as much of that turn as the row gives."""
+    if chat[-1].get("tool_calls"):
+        raise RowError("it ends in tool calls that have no results. Add a message with the role 'tool' for each.")
     context, started, block = row.prepare(chat[:-1]), chat[-1]["content"], row.mode.reasoning.block
     prompt = _prompt_path(row, context)[0].text
     if started.lstrip().startswith(block.open) and block.is_open(started):

@@ -121,7 +121,7 @@ class ResponseParser:
         if not is_whole:
             text = text.rstrip("\ufffd")  # the first bytes of a character
         if self._is_harmony:
-            return _harmony(text, is_whole)
+            return _harmony(text, is_whole, has_tools=bool(tools))
         reasoning, text = self._split(prompt, text, is_whole)
         response = Response(text.lstrip() if self._pads_answers else text, reasoning.strip())
         for syntax in self._syntaxes if tools else ():
@@ -201,12 +201,12 @@ def _read_calls(response: Response, syntax: CallSyntax, schemas: Schemas) -> Non
         response.content = (kept + text[rest:]).rstrip()
 
 
-def _harmony(text: str, is_whole: bool) -> Response:
+def _harmony(text: str, is_whole: bool, *, has_tools: bool) -> Response:
     """gpt-oss writes several messages. It names a tool before or after the channel, and its template only before."""
     response, thoughts, texts, end = Response(), [], [], 0
     for match in _HARMONY_MESSAGE.finditer(text):
         (header, body), end = match.groups(), match.end()
-        if not (recipient := re.search(r"to=(?:functions\.)?([\w.-]+)", header)):
+        if not (has_tools and (recipient := re.search(r"to=(?:functions\.)?([\w.-]+)", header))):
             (thoughts if "<|channel|>analysis" in header else texts).append(body)
         elif not is_whole:
             break
@@ -222,7 +222,7 @@ def _harmony(text: str, is_whole: bool) -> Response:
                 texts.append(match[0])
     if is_whole and (rest := text[end:]) and ("to=" in rest or "<|channel|>" not in rest):
         texts.append(rest.removeprefix("<|start|>assistant"))
-        if "to=functions" in rest:
+        if has_tools and "to=functions" in rest:
             response.malformed.append(Malformed(rest, "it has no arguments"))
     response.reasoning, response.content = "\n".join(thoughts), "\n".join(filter(None, texts))
     return response
