@@ -87,7 +87,7 @@ def test_each_episode_has_its_own_url_which_ends_with_it(reciting):
         with reciting(None) as (client, sampler):
             waiting = pool.submit(client.chat.completions.create, **ASKED)
             wait_until(lambda: sampler.jobs)
-        assert waiting.exception().status_code == 410 and sampler.jobs[0].is_done
+        assert waiting.exception().status_code == 503 and sampler.jobs[0].is_done
         with pytest.raises(openai.NotFoundError, match="No episode"):
             client.chat.completions.create(**ASKED)
         assert other.chat.completions.create(**ASKED).choices[0].message.content == "Other."

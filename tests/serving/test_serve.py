@@ -20,9 +20,10 @@ from sapwood.errors import SapwoodError
 from sapwood.runtime import device
 from sapwood.serving.app import bind, create_app, running
 from sapwood.serving.responses import token_bytes
+from sapwood.serving.service import Ticket
 from tests.support import pictures, tiny_vision
 from tests.support.decoders import plain_logp
-from tests.support.rendering import sentencepiece, template
+from tests.support.rendering import calls, sentencepiece, template
 from tests.support.servers import client_of, served, wait_until
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -58,6 +59,19 @@ def chat(client, **fields):
 
 def complete(client, **fields):
     return client.completions.create(**{"model": "tiny", "prompt": "A red cat", "max_tokens": 12, **fields})
+
+
+def connect(url):
+    return socket.create_connection((urlsplit(url).hostname, urlsplit(url).port))
+
+
+def post(connection, fields):
+    """Without waiting for the answer."""
+    head, body = (
+        "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json",
+        json.dumps(fields),
+    )
+    connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
 
 def test_it_names_its_model(client, http):
@@ -111,6 +125,17 @@ def test_a_stream_adds_up_to_the_whole_response_and_never_shows_a_stop_string(cl
             assert [token for piece in pieces for token in piece.token_ids] == choice.token_ids
             assert sum(len(logprobs_of(piece)) for piece in pieces) == len(choice.token_ids)
             assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [choice.finish_reason]
+
+
+def test_the_clients_own_accumulator_rebuilds_each_choice_with_its_log_probabilities(client):
+    asked, state = {"n": 3, "seed": 0, "logprobs": True}, openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in chat(client, **asked, stream=True):
+        state.handle_chunk(chunk)
+    rebuilt, whole = (
+        [(c.index, c.message.role, c.message.content, [e.token for e in c.logprobs.content]) for c in response.choices]
+        for response in (state.current_completion_snapshot, chat(client, **asked))
+    )
+    assert rebuilt == whole
 
 
 @pytest.mark.parametrize("limit", [0, 1])
@@ -178,15 +203,13 @@ def test_with_64_clients_at_once_each_gets_what_it_would_have_got_alone(server, 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_pages_and_its_place(server, stream):
-    service, address = server[0], urlsplit(server[1])
-    body = json.dumps({"prompt": "A cat", "n": 4, "max_tokens": 1000, "ignore_eos": True, "stream": stream})
-    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    service, url = server
 
     def jobs():
         return [job for scheduler in service.sampler.schedulers.values() for job in scheduler.jobs]
 
-    with ExitStack() as held, socket.create_connection((address.hostname, address.port)) as connection:
-        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    with ExitStack() as held, connect(url) as connection:
+        post(connection, {"prompt": "A cat", "n": 4, "max_tokens": 1000, "ignore_eos": True, "stream": stream})
         while len(running := jobs()) < 4 or not service.sampler.schedulers[False].decoder.pages.users:
             held.close()
             held.enter_context(service.sampler.borrowed())
@@ -194,6 +217,28 @@ def test_a_client_that_hangs_up_frees_its_pages_and_its_place(server, stream):
         wait_until(lambda: not service.tickets)
         assert all(job.is_done and job.drawn < 1000 for job in running)
     wait_until(lambda: not service.sampler.schedulers[False].decoder.pages.users)
+
+
+def test_an_echoed_batch_lets_others_decode_between_packs_and_ends_when_its_client_hangs_up(tiny_model, monkeypatch):
+    checks, check = [], Ticket.check
+
+    def between_packs(ticket):
+        if ticket.places == 8:
+            checks.append(complete(client, max_tokens=1).usage.completion_tokens)
+            if len(checks) == 3:
+                connection.close()
+                wait_until(lambda: ticket.is_withdrawn)
+        check(ticket)
+
+    monkeypatch.setattr(Ticket, "check", between_packs)
+    with (
+        served(tiny_model, "serve.name=tiny", "train.micro_batch_tokens=32") as (service, url),
+        client_of(f"{url}/v1") as client,
+        connect(url) as connection,
+    ):
+        post(connection, {"prompt": [[first] * 30 for first in range(8)], "echo": True, "logprobs": 0})
+        wait_until(lambda: checks and not service.tickets)
+    assert checks == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -212,6 +257,7 @@ def test_a_client_that_hangs_up_frees_its_pages_and_its_place(server, stream):
         ("chat/completions", {"messages": [{"role": "user", "content": "a" * 99_999}]}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "king\ud800", "content": "a"}]}, 400, None),
         ("chat/completions", {"tools": [{"name": "f", "parameters": json.loads("[" * 600 + "]" * 600)}]}, 400, None),
+        ("chat/completions", {"messages": [*CHAT, calls({})]}, 400, None),
         ("chat/completions", {"reasoning_effort": "low"}, 400, None),
         ("completions", {"prompt": [1, 10**30]}, 400, "prompt"),
         ("completions", {"prompt": ["a", [1]]}, 400, "prompt"),
@@ -268,6 +314,13 @@ def test_settings_that_cannot_work_are_refused_before_anything_loads(server, mon
     assert serve_config(["model=m", "serve.host=0.0.0.0"]).serve.host == "0.0.0.0"
     with pytest.raises(SapwoodError, match=r"in use. Change serve.port"):
         bind("127.0.0.1", urlsplit(server[1]).port)
+
+
+def test_of_two_servers_that_load_at_once_on_one_port_the_slower_is_told_so(server):
+    app, first = create_app(lambda _: server[0], max_bytes=999), bind("127.0.0.1", 0)
+    with first, pytest.raises(SapwoodError, match=r"in use. Change serve.port"), ExitStack() as stack:
+        for bound in (first, bind(*first.getsockname())):
+            stack.enter_context(running(app, bound))
 
 
 def test_a_run_with_an_adapter_is_served_in_float32_with_its_settings_as_defaults(train, tmp_path, monkeypatch):

@@ -47,7 +47,7 @@ class ModelSettings(Section):
     revision: Annotated[str, BeforeValidator(str)] | None = None
     """The branch, tag or commit of a model on the Hub."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`bf16` computes in bfloat16 over float32 master weights; `auto` picks it where the hardware has it."""
+    """`bf16` keeps float32 master weights. `auto` picks it where the hardware has it, but not to `serve` on a CPU."""
     device: Literal["auto", "cpu", "cuda", "spread"] = "auto"
     """Where to run. `auto` takes a GPU when there is one; `spread` shares the layers among all, for inference."""
     dropout: bool = False

@@ -117,9 +117,18 @@ class _Guard:
         return Refusal(message, 401, code="invalid_api_key")
 
 
+@contextmanager
+def _address_errors_explained(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "it is no host's name"
+        raise SapwoodError(f"Cannot listen on {host}, port {port}: {cause}. Change serve.port or serve.host.") from None
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Takes the address. Connections are refused until the socket is `running`."""
-    try:
+    with _address_errors_explained(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if TCP is named
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -128,9 +137,6 @@ def bind(host: str, port: int) -> socket.socket:
         except OSError:
             bound.close()
             raise
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or "it is no host's name"
-        raise SapwoodError(f"Cannot listen on {host}, port {port}: {cause}. Change serve.port or serve.host.") from None
     return bound
 
 
@@ -149,7 +155,8 @@ def running(app: FastAPI, bound: socket.socket) -> Iterator[str]:
     server, (host, port, *_) = uvicorn.Server(config), bound.getsockname()
     thread = threading.Thread(target=server.run, args=([bound],), name="server", daemon=True)
     with bound:
-        bound.listen(config.backlog)
+        with _address_errors_explained(host, port):  # two servers that load at once can both bind one port
+            bound.listen(config.backlog)
         thread.start()
         try:
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"

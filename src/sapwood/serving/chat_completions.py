@@ -81,10 +81,9 @@ class _Choice:
             calls = finished.message.get("tool_calls", [])[: None if body.parallel_tool_calls else 1]
         else:
             response = self._chat.format.parser.parse(prompt.branch.ids, ids, prompt.tools, is_whole=False)
-        message: Json = {} if self._sent else {"role": "assistant"}
-        content = self._content.gained(response.content, is_whole=is_whole)
-        if content or not self._sent:
-            message["content"] = content or (None if calls else "")
+        message: Json = {} if body.stream and count != 0 else {"role": "assistant", "content": None if calls else ""}
+        if content := self._content.gained(response.content, is_whole=is_whole):
+            message["content"] = content
         if reasoning := self._reasoning.gained(response.reasoning, is_whole=is_whole):
             message["reasoning_content"] = reasoning
         if calls:

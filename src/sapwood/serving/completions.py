@@ -34,12 +34,7 @@ async def completions(body: CompletionBody, ticket: Held) -> Response:
     prompts = await asyncio.to_thread(lambda: [_ids(service, body, each, limit) for each in body.prompt])
     scores = [Scores([], [])] * len(prompts)
     if asked := [top for top in (body.prompt_logprobs, body.logprobs if body.echo else None) if top is not None]:
-
-        def score() -> list[Scores]:
-            ticket.check()
-            return service.score(prompts, max(asked))
-
-        scores = await asyncio.get_running_loop().run_in_executor(service.scoring, score)
+        scores = await asyncio.wrap_future(service.scoring.submit(service.score, prompts, max(asked), ticket.check))
     jobs: list[Job] = []
     choices: list[_Choice] = []
     for given, prompt, own in zip(body.prompt, prompts, scores, strict=True):

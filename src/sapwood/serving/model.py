@@ -1,6 +1,7 @@
 """A model that this process has loaded, as a service."""
 
 import secrets
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -14,7 +15,7 @@ from torch import Tensor
 from sapwood.config.serve import ServeConfig
 from sapwood.data.templates import Renderer
 from sapwood.data.templates.encoder import reset
-from sapwood.engine.scorer import ForwardOptions, Scorer
+from sapwood.engine.scorer import ForwardOptions, ForwardOutput, Scorer
 from sapwood.rewards.model import UNLIMITED
 from sapwood.sampling.chat import Chat, ChatFormat
 from sapwood.sampling.sampler import LocalSampler
@@ -56,8 +57,11 @@ class ModelService(Service):
         rollout = self.config.rollout
         return rollout.max_new_tokens if "max_new_tokens" in rollout.model_fields_set else default
 
-    def score(self, prompts: list[NDArray[np.int32]], top: int) -> list[Scores]:
-        """At temperature 1. The prompts run as trees, so what they have in common runs once."""
+    def score(self, prompts: list[NDArray[np.int32]], top: int, check: Callable[[], None]) -> list[Scores]:
+        """At temperature 1. The prompts run as trees, so what they have in common runs once.
+
+        Between packs, decoding goes on and `check` may raise.
+        """
 
         @lru_cache(maxsize=1)
         def likeliest(logp: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,12 +75,18 @@ class ModelService(Service):
         scored = [index for index, prompt in enumerate(prompts) if len(prompt) > 1]
         trees = [Tree((Branch.completion(prompts[index][:1], prompts[index][1:]),)) for index in scored]
         scores = [Scores([], []) for _ in prompts]
-        with self.sampler.borrowed(), torch.no_grad():
-            for output in self.scorer(trees, ForwardOptions(statistics=statistics)) if trees else ():
-                table = torch.stack([output.tokens[name] for name in ("logp", *statistics)], -1).cpu()
-                for row, cells in zip(output.rows.tolist(), table, strict=True):
-                    own = scores[scored[row]]
-                    for logprob, *ranked in cells[: len(prompts[scored[row]]) - 1].tolist():
-                        own.logprobs.append(logprob)
-                        own.top.append(dict(zip(map(int, ranked[::2]), ranked[1::2], strict=True)))
+        outputs = self.scorer(trees, ForwardOptions(statistics=statistics))
+
+        def next_pack() -> ForwardOutput | None:
+            check()
+            with self.sampler.borrowed(), torch.no_grad():
+                return next(outputs, None)
+
+        while trees and (output := next_pack()):
+            table = torch.stack([output.tokens[name] for name in ("logp", *statistics)], -1).cpu()
+            for row, cells in zip(output.rows.tolist(), table, strict=True):
+                own = scores[scored[row]]
+                for logprob, *ranked in cells[: len(prompts[scored[row]]) - 1].tolist():
+                    own.logprobs.append(logprob)
+                    own.top.append(dict(zip(map(int, ranked[::2]), ranked[1::2], strict=True)))
         return scores

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from fastapi import Response
@@ -51,9 +52,10 @@ class Reply:
         return json_response({**head, "object": kind, "choices": choices, "usage": self._usage(), **first})
 
     async def _pieces(self) -> AsyncGenerator[Json, None]:
-        if not self.jobs:
-            for index, choice in enumerate(self.choices):
-                yield {"index": index, **(choice(None) or {})}
+        # The official client needs a stream's choices opened in order, and with no log-probabilities.
+        for index, choice in enumerate(self.choices if self.body.stream or not self.jobs else ()):
+            if piece := choice(0 if self.jobs else None):
+                yield {"index": index, **piece}
         async with aclosing(progress(self.sampler, self.jobs, each_token=self.body.stream)) as changes:
             try:
                 async for index, count in changes:
@@ -114,6 +116,7 @@ class TextStream:
         return piece
 
 
+@lru_cache(maxsize=1 << 16)  # an echoed batch has many, and is written in the server's one thread
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """What a token adds to a text, which may be part of a character."""
     # Decoded alone, it could lose its space.

@@ -90,9 +90,9 @@ class Ticket:
             sampler.cancel(job)
 
     def check(self) -> None:
-        """Raises once nobody wants the answer."""
+        """Raises once nobody wants the answer. Clients try again after that status, and so outlast a restart."""
         if self.is_withdrawn or self.service.is_closed:
-            raise Refusal("The request was cancelled, because this endpoint is closing.", 410, code="closed")
+            raise Refusal("The request was cancelled, because this endpoint is closing.", 503, code="closed")
 
 
 async def _service(request: Request) -> Service:
