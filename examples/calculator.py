@@ -24,3 +24,8 @@ def _value(node):
         case ast.BinOp(left, sign, right) if type(sign) in OPERATORS:
             return OPERATORS[type(sign)](_value(left), _value(right))
     raise ValueError("Use only numbers, + - * / and brackets.")  # which the model is told
+
+
+def brevity(completions):
+    """A reward that falls with the length of the last message."""
+    return [-len(messages[-1]["content"]) / 100 for messages in completions]

@@ -1,11 +1,11 @@
-# The model may call a calculator before it answers. This one was trained to call tools.
+# This model knows how to call a calculator. It is rewarded for being right, and then for being brief.
 method: grpo
 model: ibm-granite/granite-4.0-350m
 adapter: lora
 data:
   train: sample:sums
   eval: sample:sums-held-out
-reward: number
+reward: [number, examples/calculator.py:brevity]
 rollout:
   tools: [examples/calculator.py:calculate]
   max_turns: 3
