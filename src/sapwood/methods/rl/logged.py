@@ -14,8 +14,9 @@ from sapwood.data.records import Example
 from sapwood.data.wording import printable
 from sapwood.engine.scorer import Scorer
 from sapwood.errors import SapwoodError
+from sapwood.methods.rl.outcomes import mean_of
 from sapwood.methods.rl.rollouts import Layout, Rollout, RolloutBatch
-from sapwood.methods.rl.worker import Collected, mean_of
+from sapwood.methods.rl.worker import Collected
 
 logger = logging.getLogger(__name__)
 

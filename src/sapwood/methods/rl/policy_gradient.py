@@ -32,22 +32,33 @@ logger = logging.getLogger(__name__)
 
 
 class PolicyGradient(Method):
+    """A step collects rollouts, gives each token an advantage, and makes one pass over those that have any."""
+
     def __init__(self, context: Context) -> None:
-        config = context.config
+        config, rollout = context.config, context.config.rollout
         assert isinstance(config.method, PolicyGradientSettings)
         self.settings = settings = config.method
         self.algorithm = algorithm = algorithm_of(settings)
-        online = config.kind == "prompts"
-        turns = config.rollout.max_turns if config.rollout.has_episodes else 1
-        self.longest_completion = turns * config.rollout.max_new_tokens if online else context.data.max_length
+        online = config.kind == "prompts"  # or else the data holds logged rollouts
+        turns = rollout.max_turns if rollout.has_episodes else 1
+        self.longest_completion = turns * rollout.max_new_tokens if online else context.data.max_length
+
+        # What needs no weights comes first, so that a mistake is found quickly.
         warn_of_settings(config)
-        self.correction = settings.correction_for(config.rollout, is_logged=not online)
+        self.correction = settings.correction_for(rollout, is_logged=not online)
         self.mixture = Mixture(context, settings, self.correction)
         self.teacher = Teacher.of(context, settings) if settings.teacher else None
+        rewards = load_rewards(context, algorithm.per_token)
+        if not online:
+            logged.check(context.data.train, "the data", self.correction)
+
+        self.policy = TrainingClient.of(context.setup)
+        if self.teacher:
+            self.teacher.join(self.policy)
+        self.options = ForwardOptions()
         self.worker: RolloutWorker | None = None
         if online:
-            rewards = load_rewards(context, algorithm.per_token)  # before the weights, so that a mistake is quick
-            self.policy = TrainingClient.of(context.setup)
+            self.options = ForwardOptions(self.policy.scorer.runner.controls.distribution(rollout))
             self.worker = RolloutWorker(
                 context,
                 self.policy,
@@ -57,19 +68,11 @@ class PolicyGradient(Method):
                 mask_truncated=settings.mask_truncated,
                 resample=getattr(settings, "resample", 0),
             )
-        else:
-            logged.check(context.data.train, "the data", self.correction)
-            self.policy = TrainingClient.of(context.setup)
-        if self.teacher:
-            self.teacher.join(self.policy)
-        self.options = ForwardOptions()
-        if online:
-            self.options = ForwardOptions(self.policy.scorer.runner.controls.distribution(config.rollout))
         self.critic = Critic(context, cast(PPOSettings, settings)) if algorithm.has_critic else None
         self.kl_penalty = KLPenalty(context, settings, algorithm, self.policy) if settings.keeps_reference else None
         self.reference_key = " ".join(each.key for each in (self.kl_penalty, self.teacher) if each) or None
-        is_own = online and not (config.rollout.max_staleness or self.mixture.replay or self.policy.has_dropout)
-        self.watch = Watch(context.steps, online=online, on_policy=is_own)
+        on_policy = online and not (rollout.max_staleness or self.mixture.replay or self.policy.has_dropout)
+        self.watch = Watch(context.steps, online=online, on_policy=on_policy)
 
     @property
     def clients(self) -> dict[str, TrainingClient]:
@@ -97,30 +100,23 @@ class PolicyGradient(Method):
             completions = [completion for completion in completions if sizes[completion.group] > 1]
         if not completions:
             return StepPlan()
-        scorer, kl_penalty = self.policy.scorer, self.kl_penalty
-        rollouts = RolloutBatch.of(completions, scorer.device)
+        rollouts = RolloutBatch.of(completions, self.policy.scorer.device)
         values = self.critic.values(rollouts) if self.critic else torch.zeros_like(rollouts.rewards)
         advantages = self.algorithm.advantages(rollouts, values, self.settings).float()
-        groups = len(rollouts.groups.unique())
-        metrics = {
-            "replies": LossTerm(len(completions), 1),
-            "reward_spread": LossTerm(rollouts.scores.std() if len(completions) > 1 else math.nan, 1),
-            # Before any KL penalty, which would hide that the rewards say nothing.
-            "no_signal": LossTerm(groups - len(rollouts.groups[advantages.any(1)].unique()), groups),
-        }
+        metrics = _signal(rollouts, advantages)  # before any KL penalty, which would hide that the rewards say nothing
+
+        kl_penalty = self.kl_penalty
         if kl_penalty and kl_penalty.coefficient:
             metrics["kl_coefficient"] = LossTerm(kl_penalty.coefficient, 1)
         if kl_penalty and not kl_penalty.in_loss and kl_penalty.is_due(step):
-            layout = Layout.of(completions, scorer)
+            layout = Layout.of(completions, self.policy.scorer)
             kl = layout.joined(kl_penalty.measure(layout.trees, self.options))
             metrics["kl"] = LossTerm(kl, int(rollouts.mask.sum()))
             if kl_penalty.coefficient:
                 rollouts = rollouts.penalised(kl_penalty.coefficient * kl)
                 advantages = self.algorithm.advantages(rollouts, values, self.settings).float()
-        # A completion with no advantage has no gradient, unless the loss has another term. It stays in the divisors.
-        others = self.settings.entropy_bonus or self.settings.balancing_weight or (kl_penalty and kl_penalty.in_loss)
-        runs_all = others or self.teacher or not self.algorithm.needs_advantage
-        rows = list(range(len(completions))) if runs_all else advantages.any(1).nonzero()[:, 0].tolist()
+
+        rows = self._rows_to_run(advantages)
         importance = ImportanceWeights(
             [completions[row] for row in rows], advantages[rows], self.correction, self.settings.correction_range
         )
@@ -129,9 +125,18 @@ class PolicyGradient(Method):
             passes[self.critic.client] = self.critic.training_pass(rollouts, values)
         return StepPlan(passes, metrics, self.settings.updates, measured=partial(importance.figures, self.policy))
 
+    def _rows_to_run(self, advantages: Tensor) -> list[int]:
+        """A rollout with no advantage has no gradient, unless the loss has another term. It stays in the divisors."""
+        has_kl = self.kl_penalty and self.kl_penalty.in_loss
+        has_other_terms = has_kl or self.teacher or self.settings.entropy_bonus or self.settings.balancing_weight
+        if has_other_terms or not self.algorithm.needs_advantage:
+            return list(range(len(advantages)))
+        return advantages.any(1).nonzero()[:, 0].tolist()
+
     def _policy_pass(
         self, rollouts: RolloutBatch, advantages: Tensor, rows: list[int], importance: ImportanceWeights
     ) -> ForwardPass:
+        """Over the rollouts at `rows`."""
         settings, scorer = self.settings, self.policy.scorer
         kl_penalty = self.kl_penalty if self.kl_penalty and self.kl_penalty.in_loss else None
         completions = [rollouts.completions[row] for row in rows]
@@ -196,3 +201,13 @@ class PolicyGradient(Method):
         # A fork may come from any method, and a fixed coefficient is the settings' to give.
         if self.kl_penalty and self.settings.kl_target and state.get("kl_coefficient"):
             self.kl_penalty.coefficient = state["kl_coefficient"]
+
+
+def _signal(rollouts: RolloutBatch, advantages: Tensor) -> dict[str, LossTerm]:
+    """How much there is to learn from."""
+    count, groups = len(rollouts.scores), len(rollouts.groups.unique())
+    return {
+        "replies": LossTerm(count, 1),
+        "reward_spread": LossTerm(rollouts.scores.std() if count > 1 else math.nan, 1),
+        "no_signal": LossTerm(groups - len(rollouts.groups[advantages.any(1)].unique()), groups),
+    }
