@@ -18,7 +18,7 @@ from tests.support import steps
 
 def add(cache, name, size, used, kind="scores"):
     (entry := cache / kind / digest(name)).mkdir(parents=True)
-    (entry / "file").write_bytes(bytes(size))
+    (entry / ("rows.arrow" if kind == "trees" else f"{digest(name)}.json")).write_bytes(bytes(size))
     os.utime(entry, (used, used))
     return entry
 
@@ -27,23 +27,33 @@ def on_disk(cache):
     return sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
 
 
-def test_the_least_recently_used_go_first_and_nothing_else_is_touched(cache, tmp_path):
+def test_the_least_recently_used_go_first(cache):
     old, middle, new = (add(cache, str(used), 1000, used) for used in (1, 2, 3))
-    (cache / "scores/notes.txt").write_text("mine")
-    (tmp_path / "kept").write_text("mine")
-    (cache / "scores" / digest("link")).symlink_to(tmp_path)
     cache_limit.Claim(old)  # a use that has ended
     cache_limit.prune(2500)
     assert [each.exists() for each in (old, middle, new)] == [True, False, True]
-    assert cache_limit.prune(0) == 0
-    assert [path.name for path in (cache / "scores").iterdir()] == ["notes.txt"] and (tmp_path / "kept").exists()
+    assert cache_limit.prune(0) == 0 and not list(cache.glob("scores/*"))
+
+
+def test_other_files_are_never_touched_even_if_hashes_name_them(cache):
+    a, b, c, link = map(digest, "abcd")
+    names = ["scores/notes.txt", f"scores/{a}/summary.json", f"scores/{b}", f"features/{a}/{b}", f"features/{a}/x.npy"]
+    names += [f"teacher/{a}/{b}/{c}", f"digests/{a}", f"digests/{b}/{c}", "users/ann.v1.0.lock", f"mine/{a}.json"]
+    for name in names:
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache / name).write_text("mine" * 100)
+    (cache / "scores" / link).symlink_to(cache / "mine")
+    add(cache, "ours", 1000, 1)
+    assert len(cache_limit.entries()) == 1 and cache_limit.prune(0) == 0
+    assert {(cache / name).read_text() for name in [*names, f"scores/{link}/{a}.json"]} == {"mine" * 100}
 
 
 def test_another_processs_entry_stays_until_that_process_dies(cache):
     entry = add(cache, "a", 1000, 1)
     code = (
-        "import pathlib, sys; from sapwood.runtime.cache_limit import Claim\n"
-        "claim = Claim(pathlib.Path(sys.argv[1])); print('torch' in sys.modules, flush=True); input()"
+        "import os, pathlib, sys; from sapwood.runtime.cache_limit import Claim\n"
+        "claim = Claim(pathlib.Path(sys.argv[1])); os.fork() or sys.exit(); os.wait()\n"  # as a reward's code may
+        "print('torch' in sys.modules, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", code, entry], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as user:
         assert user.stdout.readline() == b"False\n"
@@ -77,7 +87,7 @@ def test_features_stop_at_the_limit_and_a_teachers_states_pass_it(cache, monkeyp
 
 def test_a_live_run_keeps_all_that_it_uses(train, cache, monkeypatch):
     stale, kinds = add(cache, "stale", 1000, 1), []
-    monkeypatch.setenv("SAPWOOD_CACHE_LIMIT", "500")
+    monkeypatch.setenv("SAPWOOD_CACHE_LIMIT", "500B")
 
     def prune(line):
         before = on_disk(cache)
@@ -87,7 +97,7 @@ def test_a_live_run_keeps_all_that_it_uses(train, cache, monkeypatch):
     train({"train": {"steps": 2}, "data": {"eval": steps.pairs(2, start=20)}}, callbacks=[prune])
     assert kinds[-1] == ["scores", "trees", "trees"] and not stale.exists()
     gc.collect()
-    assert cache_limit.prune(0) == 0
+    assert cache_limit.prune(0) == on_disk(cache) == 0
 
 
 def test_the_command_shows_and_prunes(cache, monkeypatch):
@@ -102,8 +112,9 @@ def test_the_command_shows_and_prunes(cache, monkeypatch):
     assert "leaves 2 KiB, which runs are using" in sapwood("prune")
     del claim
     assert sapwood("prune") == "Removed 2 KiB. That leaves 0 B."
-    with pytest.raises(SapwoodError, match="--to needs a size"):
-        sapwood("prune", "--to", "-1")
+    for size in ("-1", "5", ""):
+        with pytest.raises(SapwoodError, match="--to needs a size with its unit"):
+            sapwood("prune", "--to", size)
     monkeypatch.setenv("SAPWOOD_CACHE_LIMIT", "lots")
     with pytest.raises(SapwoodError, match="SAPWOOD_CACHE_LIMIT needs a size"):
         sapwood()

@@ -6,14 +6,13 @@ system frees however the process ends, and an entry with such a lock is never ev
 
 import os
 import re
-import shutil
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 
 from filelock import BaseFileLock, FileLock
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -29,9 +28,14 @@ KINDS = {
     "digests": "Checksums of weights",
 }
 DEFAULT_LIMIT = "50GiB"
+LARGEST_NOTE = 200  # bytes. Only checksums and locks are files, and other entries are folders.
 HEADROOM = 0.02  # the share of the limit that a writer clears for itself, so that it seldom measures the cache
-# An entry, or its lock or draft. Nothing of another name is touched, since SAPWOOD_CACHE may hold other files.
-_OURS = re.compile(r"\.?([0-9a-f]{32})(\.lock|\.\w+\.partial)?")
+# SAPWOOD_CACHE may hold other files, even named by hashes. So an entry's folder must hold only what its kind has.
+_KEY, _DRAFT = "[0-9a-f]{32}", r"\.[0-9a-f]{8}\.partial"
+_NAME = re.compile(rf"\.?({_KEY})(\.lock|{_DRAFT})?")  # of an entry, its lock or its draft
+_PARTS = dict.fromkeys(("features", "teacher"), rf"\.?{_KEY}({_DRAFT})?")
+_PARTS |= {"trees": r"rows\.arrow|summary\.json|checksum", "scores": rf"\.?{_KEY}\.json({_DRAFT})?"}
+_CLAIM = re.compile(rf"({'|'.join(KINDS)})\.(\w+)\.[0-9a-f]{{8}}\.lock")
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,11 @@ def size_limit() -> int:
 
 
 def bytes_in(text: str, name: str) -> int:
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        raise SapwoodError(f"{name} needs a size, such as 20GB or 500MiB, not {text!r:.60}.") from None
+    """A bare 20 is refused, since as bytes it would empty the cache."""
+    with suppress(ValidationError):
+        if (size := int(TypeAdapter(ByteSize).validate_python(text))) == 0 or text.strip()[-1].isalpha():
+            return size
+    raise SapwoodError(f"{name} needs a size with its unit, such as 20GB or 500MiB, not {text!r:.60}.")
 
 
 class Claim:
@@ -66,7 +71,7 @@ class Claim:
         # A cache that cannot be written cannot be pruned by this user either.
         with suppress(OSError, NotImplementedError), _pruning(self._root):
             lock.acquire()
-            weakref.finalize(self, _release, lock)
+            weakref.finalize(self, _release, lock, os.getpid())
             os.utime(entry)
 
     def make_room(self, size: int) -> bool:
@@ -84,14 +89,14 @@ def entries(root: Path | None = None) -> list[Entry]:
     """The least recently used first."""
     found = []
     for kind in KINDS:
-        paths = defaultdict(list)
+        measured = defaultdict(list)
         for path in ((root or cache_root()) / kind).glob("*"):
-            if match := _OURS.fullmatch(path.name):
-                paths[match[1]].append(path)
-        for key, own in paths.items():
             with suppress(OSError):  # another process has just evicted it
-                used = max(path.lstat().st_mtime for path in own)
-                found.append(Entry(kind, key, tuple(own), sum(size for path in own for size in _sizes(path)), used))
+                if (name := _NAME.fullmatch(path.name)) and (size := _size(path)) is not None:
+                    measured[name[1]].append((path, size, path.lstat().st_mtime))
+        for key, own in measured.items():
+            paths, sizes, times = zip(*own, strict=True)
+            found.append(Entry(kind, key, paths, sum(sizes), max(times)))
     return sorted(found, key=lambda entry: entry.used)
 
 
@@ -116,7 +121,7 @@ def prune(most: int, root: Path | None = None) -> int:
             if (entry.kind, entry.key) not in _claimed(root):
                 with suppress(OSError):  # it is another user's
                     for path in entry.paths:
-                        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+                        _remove(path)
                     total -= entry.size
     return total
 
@@ -128,23 +133,47 @@ def _pruning(root: Path) -> BaseFileLock:
 
 def _claimed(root: Path) -> set[tuple[str, ...]]:
     claimed = set()
-    for path in (root / "users").glob("*.*.*.lock"):
-        try:
-            (lock := FileLock(path)).acquire(blocking=False)
-        except OSError:  # it is held, or is another user's and may be
-            claimed.add(tuple(path.name.split(".")[:2]))
-        else:
-            _release(lock)
+    for path in (root / "users").glob("*"):
+        if name := _CLAIM.fullmatch(path.name):
+            try:
+                (lock := FileLock(path)).acquire(blocking=False)
+            except OSError:  # it is held, or is another user's and may be
+                claimed.add(name.groups())
+            else:
+                _release(lock, os.getpid())
     return claimed
 
 
-def _release(lock: BaseFileLock) -> None:
-    with suppress(OSError):
-        lock.release()
-        Path(lock.lock_file).unlink()
+def _release(lock: BaseFileLock, holder: int) -> None:
+    if os.getpid() == holder:  # and not a fork of it, which exits while the run goes on
+        with suppress(OSError):
+            lock.release()
+            Path(lock.lock_file).unlink()
 
 
-def _sizes(path: Path) -> Iterator[int]:
-    for file in path.iterdir() if path.is_dir() and not path.is_symlink() else [path]:
-        with suppress(OSError):  # a draft has just taken its name
-            yield file.lstat().st_size
+def _size(path: Path) -> int | None:
+    """In bytes, or None if Sapwood did not write it."""
+    if path.is_symlink():
+        return None
+    if not path.is_dir():
+        size = path.stat().st_size
+        return size if size <= LARGEST_NOTE and (path.parent.name == "digests" or path.suffix == ".lock") else None
+    size = 0
+    for part in path.iterdir():
+        with suppress(FileNotFoundError):  # a draft has just taken its name
+            if not (_is_part(part) and S_ISREG((status := part.lstat()).st_mode)):
+                return None
+            size += status.st_size
+    return size
+
+
+def _is_part(file: Path) -> bool:
+    return bool(re.fullmatch(_PARTS.get(file.parent.parent.name, ""), file.name))
+
+
+def _remove(path: Path) -> None:
+    if not path.is_dir():
+        return path.unlink(missing_ok=True)
+    for part in filter(_is_part, path.iterdir()):
+        part.unlink()
+    return path.rmdir()
