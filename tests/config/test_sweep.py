@@ -106,6 +106,7 @@ def test_a_file_sweeps_and_the_command_line_overrides_it(tmp_path):
         ("sweep.train.steps=3", "needs a list of values"),
         ("sweep=[1,2]", "needs a setting"),
         ("sweep.train.step=[1,2]", "Did you mean train.steps"),
+        ("push=[me/a,me/b]", "push cannot be swept"),
         ("sweep.output=[a,b]", "output cannot be swept"),
         (" ".join(f"train.{key}=[1,2,3,4,5,6,7]" for key in ("seed", "steps", "epochs")), "343 combinations"),
     ],

@@ -90,6 +90,8 @@ def _short(key: str) -> str:
 def _checked(key: str, values: Any) -> Sequence[Any]:
     if key == "output":
         raise SapwoodError("output cannot be swept. Name one folder, and each run gets its own inside it.")
+    if key.partition(".")[0] == "push":
+        raise SapwoodError(f"{key} cannot be swept. Remove push, and export the best run with --push.")
     if key == "sweep":
         raise SapwoodError("sweep needs a setting and its values, such as sweep.train.learning_rate=[1e-5,1e-4].")
     if not (isinstance(values, list | tuple) and values):

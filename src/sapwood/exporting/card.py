@@ -1,6 +1,7 @@
 """The model card: how the model was trained, from its run's own record."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,11 +51,13 @@ def _eval_table(lines: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _without_paths(value: Any) -> Any:
-    """A card may be published, so a path keeps only its last part. Unset keys are left out."""
+    """A card may be published, so a path keeps only its last part, and an address nothing. Unset keys are left out."""
     if isinstance(value, dict):
         return {key: _without_paths(item) for key, item in value.items() if item not in (None, {}, [])}
     if isinstance(value, list):
         return list(map(_without_paths, value))
+    if isinstance(value, str) and re.fullmatch(r"https?://\S+", value):  # it may name a private host, or hold a token
+        return "(an address)"
     return Path(value).name if is_local_path(value) else value
 
 

@@ -83,6 +83,8 @@ def _push(files: Mapping[str, Path | bytes], target: PushSettings) -> str:
     # A GGUF takes the place of no file that transformers loads.
     earlier = {file.rfilename for file in found.siblings or ()} if GGUF_FILE not in files else set()
     stale = sorted(filter(_is_loaded, earlier - files.keys()))
+    if GGUF_FILE in earlier:
+        logger.warning("%s keeps the %s of an earlier push. To replace it, push a GGUF too.", target.repo, GGUF_FILE)
     changes: list[CommitOperation] = [CommitOperationDelete(file) for file in stale]
     changes += [CommitOperationAdd(*file) for file in sorted(files.items())]
     api.create_commit(url.repo_id, changes, commit_message="Export from Sapwood", revision=target.branch)
