@@ -44,13 +44,18 @@ def plan_of(*layers):
     return plan(PlanConfig(**steps.settings(*layers)))
 
 
-def test_an_8b_model_with_rows_of_6000_tokens_needs_a_4_bit_lora_on_24_gb(large):
-    rows = {"data": {"train": [{"text": f"{index} " + "x" * 6000} for index in range(16)], "max_length": 8192}}
+@pytest.mark.parametrize(("length", "more"), [(100, []), (2000, ["train.activation_checkpointing=true"])])
+def test_an_8b_model_needs_a_4_bit_lora_to_be_sure_of_24_gb(length, more, large):
+    rows = {"data": {"train": [{"text": f"{index} " + "x" * length} for index in range(16)]}}
     full = plan_of(large, rows)
     assert (full.parameters, full.fits, full.peak_bytes) == (WEIGHTS, False, sum(full.parts.values()))
     assert (full.parts["weights"], full.parts["optimiser state"]) == (6 * WEIGHTS, 8 * WEIGHTS)
-    (first,) = full.remedies
-    assert first.settings == ["adapter=lora", "model.quantization=nf4", "train.activation_checkpointing=true"]
+    first, second, *_ = full.remedies
+    assert (first.settings, first.tight) == (["adapter=lora", "model.quantization=nf4", *more], False)
+    assert (second.settings, second.tight) == (["adapter=lora", *more], True)
+    narrow = plan_of(large, rows, *split_arguments(second.settings)[1])
+    assert narrow.fits and narrow.tight and narrow.remedies[0].settings == ["model.quantization=nf4"]
+    assert "too little room" in "".join(lines(narrow))
     assert " ".join(first.settings) in "".join(lines(full))
     mended = plan_of(large, rows, *split_arguments(first.settings)[1])
     assert mended.fits and mended.peak_bytes == first.peak_bytes and not mended.remedies
@@ -67,6 +72,13 @@ def test_rl_counts_its_reference_its_kv_cache_and_a_reward_model(large):
     found = plan_of(large, GRPO, rollout, {"reward": large["model"]["name"]})
     assert found.parts["reference"] == found.parts["reward models"] == 2 * WEIGHTS
     assert found.kv_cache_bytes == pytest.approx(4 * 4 * 1000 * 32 * 2 * 8 * 128 * 2, rel=0.02)
+
+
+def test_a_sharded_model_is_whole_while_it_samples_unless_a_server_does(large):
+    sharded = {"adapter": "lora", "parallel": {"shard": 8}, "train": {"activation_checkpointing": True}}
+    local, served = (plan_of(large, GRPO, sharded, each) for each in ({}, {"rollout": {"server": "http://127.0.0.1"}}))
+    assert local.kv_cache_bytes and not served.kv_cache_bytes
+    assert served.least_bytes < 2 * WEIGHTS < local.least_bytes
 
 
 def test_distillation_counts_its_teacher(large, tiny_model):
@@ -139,6 +151,8 @@ def test_train_warns_before_step_1_of_a_disk_or_a_memory_that_is_too_small(train
         ({"plan": {"memory": "lots"}}, "such as 24GB"),
         ({"plan": {"memroy": "24GB"}}, "plan.memory"),
         ({"model": {"quantization": "nf4"}}, "Add adapter=lora"),
+        ({"parallel": {"tensor": 3}}, "does not divide"),
+        ({"adapter": "lora", "model": {"quantization": "nf4"}, "parallel": {"tensor": 2}}, "cannot be split"),
     ],
 )
 def test_mistakes(layer, words, large):

@@ -26,34 +26,45 @@ def lay_out(config: Config, placement: Placement, processes: ParallelState) -> P
     """`processes` with the degree of sharding filled in."""
     settings = config.parallel
     _check_loaded_alike(config, processes)
-    adapter = adapter_type(resolve(config.model), config.adapter)
-    has_adapter, obstacle = adapter is not None, None
-    models = [config.model, *filter(None, [config.teacher])]  # a teacher is split as the policy is
-    quantizations = set(filter(None, map(quantization_of, models)))
-    if quantizations - {"nf4", "fp4"} or (quantizations and settings.tensor > 1):
-        obstacle = "Quantised weights"
-    elif config.train.optimizer != "adamw" and not has_adapter:
-        obstacle = f"The state of {config.train.optimizer}"
+    check_layout(config, placement)
     shard, width = settings.shard or 1, 1
     if shard > 1:
         width = shard * settings.context
-    elif settings.shard is None and obstacle is None and processes.world_size > settings.tensor:
+    elif settings.shard is None and processes.world_size > settings.tensor and not _obstacle(config):
+        has_adapter = adapter_type(resolve(config.model), config.adapter) is not None
         needed = bytes_needed(config, _parameters(config), placement.dtype, has_adapter) / settings.tensor
         memory = min(processes.all_gather(lambda: device_memory(placement)))
         if needed > STATE_SHARE * memory or settings.keep_gathered:
             least = 1 if settings.context > 1 else 2
             shard = fewest_shards(needed / settings.context, memory, processes.dp_size, least)
             width = shard * settings.context
-    asked = {"tensor": settings.tensor > 1, "shard": shard > 1, "offload": settings.offload}
-    asked["keep_gathered"] = settings.keep_gathered
-    if obstacle and (key := next(filter(asked.get, asked), None)):
-        raise SapwoodError(f"{obstacle} cannot be split. Remove parallel.{key}: each process then holds it all.")
     if settings.keep_gathered and width == 1:
         raise SapwoodError("parallel.keep_gathered would have no effect, because nothing is sharded. Remove it.")
-    _check_offload(config, placement)
-    for model in models:
-        _check_splitting(config, load_config(model).get_text_config(), adapter)
     return replace(processes, settings=settings.model_copy(update={"shard": shard}), shard_size=width)
+
+
+def check_layout(config: Config, placement: Placement) -> None:
+    """Refuses what no number of processes could run."""
+    settings = config.parallel
+    asked = {"tensor": settings.tensor > 1, "shard": (settings.shard or 1) > 1, "offload": settings.offload}
+    asked["keep_gathered"] = settings.keep_gathered
+    if (key := next(filter(asked.get, asked), None)) and (obstacle := _obstacle(config)):
+        raise SapwoodError(f"{obstacle} cannot be split. Remove parallel.{key}: each process then holds it all.")
+    if settings.offload and placement.device.type == "cpu":
+        raise SapwoodError("parallel.offload would have no effect, because the run is on the CPU. Remove it.")
+    adapter = adapter_type(resolve(config.model), config.adapter)
+    for model in filter(None, [config.model, config.teacher]):  # a teacher is split as the policy is
+        _check_splitting(config, load_config(model).get_text_config(), adapter)
+
+
+def _obstacle(config: Config) -> str | None:
+    """What cannot be split among processes, if the run has any such thing."""
+    quantizations = {quantization_of(model) for model in (config.model, config.teacher) if model} - {None}
+    if quantizations - {"nf4", "fp4"} or (quantizations and config.parallel.tensor > 1):
+        return "Quantised weights"
+    if config.train.optimizer != "adamw" and adapter_type(resolve(config.model), config.adapter) is None:
+        return f"The state of {config.train.optimizer}"
+    return None
 
 
 def _check_loaded_alike(config: Config, processes: ParallelState) -> None:
@@ -63,11 +74,6 @@ def _check_loaded_alike(config: Config, processes: ParallelState) -> None:
         raise SapwoodError(
             "The processes were given different weights. Call torch.manual_seed before making the model."
         )
-
-
-def _check_offload(config: Config, placement: Placement) -> None:
-    if config.parallel.offload and placement.device.type == "cpu":
-        raise SapwoodError("parallel.offload would have no effect, because the run is on the CPU. Remove it.")
 
 
 def _check_splitting(config: Config, text: PreTrainedConfig, adapter: str | None) -> None:

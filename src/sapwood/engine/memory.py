@@ -38,7 +38,7 @@ CPU_BUDGET = 1024  # larger packs multiply no faster on a CPU
 GPU_BUDGETS = range(256, 16384 + 1, 256)
 USABLE_SHARE = 0.85  # of a GPU's memory. The rest goes to CUDA's context, to NCCL, and to gaps between tensors.
 PROBE_TOKENS = 1 << 22  # for a skeleton, on which they cost no time. Beside them, the saved weights are nothing.
-WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimiser state"
+WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED = "weights", "gradients", "optimiser state", "gathered layers"
 
 
 def token_budget(runner: ModelRunner, config: Config) -> int:
@@ -189,7 +189,7 @@ class HeldMemory:
             rest = weights.count - sum(weights.layers)
             running = rest + 2 * max(weights.layers) / parallel.tensor  # the next layer is gathered meanwhile
             kept = itemsize * sum(weights.layers) / parallel.tensor if parallel.keep_gathered else 0
-            parts["gathered layers"] = kept + running * (2 * itemsize + weights.is_full * passing)
+            parts[GATHERED] = kept + running * (2 * itemsize + weights.is_full * passing)
         else:
             parts[GRADIENTS] += passing * weights.largest
         return cls(

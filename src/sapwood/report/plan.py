@@ -33,12 +33,26 @@ def lines(plan: planning.Plan) -> Iterator[str]:
     if plan.disk_bytes > plan.disk_free_bytes:
         yield "The disk would fill. Make room, lower train.keep_checkpoints, or set train.checkpoint_every=null."
     yield ""
-    if plan.fits:
-        yield "It fits in memory."
-    elif not plan.remedies:
-        yield "It does not fit, even as a 4-bit LoRA. Lower data.max_length, or take a smaller model."
-    else:
-        yield "It does not fit. Any one of these lines makes it fit, and the first changes the least:"
-    for remedy in plan.remedies:
-        is_sharded = remedy.settings[0].startswith("parallel.shard")
-        yield f"  {gigabytes(remedy.peak_bytes):>9}  {' '.join(remedy.settings)}{'  (on that many GPUs)' * is_sharded}"
+    yield _verdict(plan)
+    safe, tight = ([each for each in plan.remedies if each.tight == kind] for kind in (False, True))
+    if safe:
+        yield "Any one of these lines leaves room to spare, and the first changes the least:"
+        yield from map(_remedy, safe)
+    if tight:
+        yield "These may fit, but leave too little room to rely on:"
+        yield from map(_remedy, tight)
+    if not (plan.fits or plan.remedies):
+        yield "No other settings were found that do. Lower data.max_length, or take a smaller model."
+
+
+def _verdict(plan: planning.Plan) -> str:
+    if not plan.fits:
+        return "It does not fit."
+    if plan.tight:
+        return f"It may fit, but needs at least {gigabytes(plan.least_bytes)}, which leaves too little room to rely on."
+    return f"It fits in memory, and needs at least {gigabytes(plan.least_bytes)}."
+
+
+def _remedy(remedy: planning.Remedy) -> str:
+    note = "  (on that many GPUs)" * remedy.settings[0].startswith("parallel.shard")
+    return f"  needs {gigabytes(remedy.least_bytes):>7}  {' '.join(remedy.settings)}{note}"

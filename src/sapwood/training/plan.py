@@ -5,13 +5,14 @@ The estimate is `engine.memory`'s, by which a run chooses its packs and its shar
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from sapwood.client.layout import check_layout
 from sapwood.config.model import ModelSettings
 from sapwood.config.overrides import explicit, merge
 from sapwood.config.plan import PlanConfig
@@ -19,7 +20,7 @@ from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared, prepare_data
 from sapwood.engine import memory
 from sapwood.engine.attention.blocks import SHALLOW, TILE
-from sapwood.engine.memory import GRADIENTS, OPTIMIZER, Footprint, HeldMemory
+from sapwood.engine.memory import GATHERED, GRADIENTS, OPTIMIZER, Footprint, HeldMemory
 from sapwood.errors import SapwoodError
 from sapwood.hub.source import resolve
 from sapwood.models.adapters.plan import adapter_type
@@ -36,6 +37,8 @@ from sapwood.trees.tree import Branch, Tree, distinct_tokens
 SAMPLED_STEPS = 64  # of a longer run, whose tokens are then an estimate
 # What a process on a CPU holds besides tensors, and how much more than their size its heap takes for activations.
 CPU_LIBRARIES, CPU_GAPS = 600e6, 0.2
+# Of the memory. The estimate is held only to 20%, and a card that is sold as 24 GB may have 23.6, or drive a screen.
+SAFE_SHARE = 0.8
 
 Changes = dict[str, Any]
 
@@ -44,6 +47,8 @@ Changes = dict[str, Any]
 class Remedy:
     settings: list[str]  # as overrides, such as `adapter=lora`
     peak_bytes: int
+    least_bytes: int
+    tight: bool
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Plan:
 
     peak_bytes: int  # in each process
     fits: bool
+    least_bytes: int  # with the smallest packs and KV cache, which otherwise grow to fill a GPU
+    tight: bool  # whether that leaves too little room to rely on
     memory_bytes: int
     device: str
     precision: str
@@ -65,7 +72,7 @@ class Plan:
     tokens_saved: int  # by sharing prefixes
     disk_bytes: int
     disk_free_bytes: int
-    remedies: list[Remedy]  # if it does not fit, those that do, the least invasive first
+    remedies: list[Remedy]  # unless it fits with room. The tight ones are last, and otherwise the least invasive first
 
 
 def plan(config: PlanConfig) -> Plan:
@@ -73,12 +80,15 @@ def plan(config: PlanConfig) -> Plan:
     if resolve(config.model).settings.quantization and not adapter_type(resolve(config.model), config.adapter):
         raise SapwoodError("Quantised weights cannot be trained. Add adapter=lora, or remove model.quantization.")
     planner = _Planner(config, prepare_data(config))
-    given = planner.estimate(config)
-    fits, weights = given.peak <= planner.memory, given.held.weights
+    given, least = planner.estimate(config, planner.memory), planner.least(config)
+    fits, tight, weights = given.peak <= planner.memory, least > SAFE_SHARE * planner.memory, given.held.weights
+    remedies = planner.remedies(config, weights.is_full) if tight or not fits else ()
     share = planner.batches.steps / len(planner.steps)
     return Plan(
         peak_bytes=given.peak,
         fits=fits,
+        least_bytes=least,
+        tight=tight,
         memory_bytes=planner.memory,
         device=given.held.placement.device.type,
         precision=given.held.placement.precision,
@@ -92,7 +102,7 @@ def plan(config: PlanConfig) -> Plan:
         tokens_saved=round(share * max(0, given.packs.unshared - given.packs.tokens)),
         disk_bytes=needs.disk_needed(config, weights, planner.batches),
         disk_free_bytes=needs.disk_free(output_folder(config)),
-        remedies=[] if fits else list(planner.remedies(config, weights.is_full)),
+        remedies=sorted((each for each in remedies if not (fits and each.tight)), key=lambda each: each.tight),
     )
 
 
@@ -136,37 +146,51 @@ class _Planner:
         self._packed: dict[object, _Packs] = {}
 
     def remedies(self, config: Config, is_full: bool) -> Iterator[Remedy]:
-        """Each way of training that can fit, with the fewest changes to speed that it needs. Last, more devices."""
+        """Each way of training that can fit, with the fewest changes to speed that leave room. Last, more devices."""
         lora: Changes = {"adapter": "lora"} if is_full else {}
         half = lora | ({"model.precision": "bf16"} if self._placement(config).dtype == torch.float32 else {})
         ways = [{}, {"train.optimizer": "adamw_8bit"} if is_full and _processes(config) == 1 else {}, lora, half]
         ways += [] if quantization_of(config.model) else [half | {"model.quantization": "nf4"}]
         is_gpu = self._placement(config).device.type == "cuda"
-        # On a GPU the default is already the most that fits.
-        smaller: Changes = {"train.micro_batch_tokens": None if is_gpu else 256}
-        smaller = {} if is_gpu and not config.train.micro_batch_tokens else smaller
+        # A GPU's default is the most that fits, unless a reward model takes some of the room.
+        smaller: Changes = {"train.micro_batch_tokens": 1024 if is_gpu else 256}
+        smaller = dict.fromkeys(smaller) if is_gpu and config.train.micro_batch_tokens else smaller
         recomputing: Changes = {} if config.train.activation_checkpointing else {"train.activation_checkpointing": True}
         speeds = [{}, smaller, recomputing, smaller | recomputing]
         options = [[way | speed for speed in speeds] for index, way in enumerate(ways) if way not in ways[:index]]
-        if is_gpu and config.train.optimizer == "adamw":
+        if is_gpu:
             degrees = [degree for degree in (2, 4, 8, 16, 32, 64) if degree > (config.parallel.shard or 1)]
             options.append([{"parallel.shard": degree} | speed for degree, speed in product(degrees, speeds)])
         for attempts in options:
-            for changes in attempts:
-                if (peak := self.estimate(type(config)(**merge(explicit(config), changes))).peak) <= self.memory:
-                    spelled = {key: "null" if value is None else str(value).lower() for key, value in changes.items()}
-                    yield Remedy([f"{key}={value}" for key, value in spelled.items()], peak)
-                    break
+            fitting = filter(None, (self._remedy(config, changes) for changes in attempts))
+            if first := next(fitting, None):
+                yield next((each for each in chain([first], fitting) if not each.tight), first)
 
-    def estimate(self, config: Config) -> _Estimate:
+    def _remedy(self, config: Config, changes: Changes) -> Remedy | None:
+        try:
+            changed = type(config)(**merge(explicit(config), changes))
+            peak = self.estimate(changed, self.memory).peak
+        except SapwoodError:  # train would refuse these settings together
+            return None
+        if peak > self.memory:
+            return None
+        spelled = [f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()]
+        return Remedy(spelled, peak, least := self.least(changed), least > SAFE_SHARE * self.memory)
+
+    def least(self, config: Config) -> int:
+        return min(self.estimate(config, room).peak for room in (0, self.memory))
+
+    def estimate(self, config: Config, room: int) -> _Estimate:
+        """Packs and a KV cache that have no set size grow to fill `room` bytes."""
         placement, parallel = self._placement(config), config.parallel
+        check_layout(config, placement)
         is_cpu, itemsize = placement.device.type == "cpu", placement.dtype.itemsize
         model, kept = self._model(config, placement)
         text, weights = model.config.get_text_config(), Weights.of(model, quantization_of(config.model, model.config))
         held = HeldMemory.of(config, weights, placement, parallel.shard * parallel.context if parallel.shard else 1)
         is_fused = not getattr(text, "final_logit_softcapping", None)
         footprint = Footprint.estimate(config, held, kept, text.vocab_size, is_fused=is_fused)
-        budget = config.train.micro_batch_tokens or (memory.CPU_BUDGET if is_cpu else footprint.budget(self.memory))
+        budget = config.train.micro_batch_tokens or (memory.CPU_BUDGET if is_cpu else footprint.budget(room))
         packs = self._packs(config, budget)
         heads, layers = getattr(text, "num_attention_heads", 1), len(weights.layers)
         keys = (getattr(text, "num_key_value_heads", 0) or heads) * (
@@ -185,13 +209,18 @@ class _Planner:
         passing["logits"] = min(packs.positions, footprint.chunk) * footprint.per_position
         phases = [lasting | before | passing, lasting | gradients]
         kv_cache = 0.0
-        if config.samples:
-            # On a CPU the keys are float32, and a full model has a second copy of its weights in oneDNN's layout.
-            kv_cache = self._cached_tokens(config) * layers * keys * (itemsize + (4 if is_cpu else itemsize))
-            copy = {"sampler's weights": itemsize * weights.count} if is_cpu and weights.is_full else {}
-            room = self.memory * (1 if is_cpu else memory.USABLE_SHARE) - sum(lasting.values())
-            kv_cache = min(kv_cache, max(0.0, room) * (CPU_SHARE if is_cpu else GPU_SHARE))
-            phases.append(lasting | before | copy | {"KV cache": kv_cache})
+        if (config.samples or config.judges_completions) and not config.rollout.server:
+            sampling = lasting | before
+            if GATHERED in lasting:  # the sampler needs all of the layers at once
+                whole = itemsize * weights.count if weights.is_full else weights.stored
+                sampling[GATHERED] = whole / parallel.tensor
+            if config.samples:
+                # On a CPU the keys are float32, and a full model has a second copy of its weights in oneDNN's layout.
+                wanted = self._cached_tokens(config) * layers * keys * (itemsize + (4 if is_cpu else itemsize))
+                free = room * (1 if is_cpu else memory.USABLE_SHARE) - sum(sampling.values())
+                kv_cache = sampling["KV cache"] = min(wanted, max(0.0, free) * (CPU_SHARE if is_cpu else GPU_SHARE))
+                sampling["sampler's weights"] = itemsize * weights.count * (is_cpu and weights.is_full)
+            phases.append(sampling)
         parts = max(phases, key=lambda phase: sum(phase.values()))
         if is_cpu:
             parts["libraries and gaps"] = CPU_LIBRARIES + CPU_GAPS * passing["activations"]
