@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from itertools import combinations
+from itertools import combinations, compress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from tests.support import steps
 from tests.support.episodes import END, Scripted, call, tokenizer
 from tests.support.judges import judge_server
 from tests.support.stock import assistant, user
-from tests.support.tiny import save_model
+from tests.support.tiny import VOCABULARY, make_tokenizer, save_model
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in "fg"]
 
@@ -123,6 +123,9 @@ def test_a_classifier_is_measured_in_its_run_and_beside_its_start(sapwood, scrip
     assert json.loads(Path("summary.json").read_text())["baseline"] == tiny_model
     assert "baseline" not in measure(rows, "model=run", "eval.metrics=classes", "eval.baseline=null")[0][0]
     assert "By class_accuracy" in sapwood("eval", "run/config.yaml", "model=run").out
+    either = [{"question": "a", "gold": ["y", "x"]}, {"question": "b", "gold": ["y", "z"]}]
+    lines = measure(either, "eval.metrics=classes", "eval.column=gold")[0]
+    assert [(line["class"], line["class_accuracy"]) for line in lines] == [("x", 1), ("y", 0)]
 
 
 def test_json_is_held_to_its_syntax_its_schema_and_its_reference(script, measure, sapwood):
@@ -146,9 +149,11 @@ def test_json_is_held_to_its_syntax_its_schema_and_its_reference(script, measure
         [1, 0, 0, 0, 0, 0],
     ]
     assert "json_accuracy" not in measure(rows, *options)[1]
+    assert "No row has JSON in the column 'god'" in sapwood("eval", "data=rows.jsonl", *options, "eval.column=god").err
+    faults = [({"type": 3}, "no JSON Schema"), ({"name": "order", "schema": schema}, "any JSON would fit")]
     with judge_server() as server:
-        for text, words in [('{"type": 3}', "no JSON Schema"), (json.dumps({"$ref": server.url}), "outside it")]:
-            Path("schema.json").write_text(text)
+        for faulty, words in [*faults, ({"$ref": server.url}, "outside it")]:
+            Path("schema.json").write_text(json.dumps(faulty))
             assert words in sapwood("eval", "data=rows.jsonl", *options).err
 
 
@@ -185,6 +190,27 @@ def test_tool_calls_are_asked_for_where_the_row_makes_them(script, measure, sapw
     assert among(means(Evals(Path("run/evals")).read(1).rows), expected)
     row = {"question": "name", "tools": TOOLS, "gold": '[{"name": "g", "arguments": {"x": 1}}]'}
     assert measure([row], "eval.metrics=tool_calls", "eval.column=gold")[1]["tool_call_accuracy"] == 1
+    row = {"prompt": [user("name")], "completion": [calls("g"), *result], "tools": TOOLS}
+    assert measure([row], "eval.metrics=tool_calls")[1]["tool_call_accuracy"] == 1
+
+
+def test_generate_writes_a_call_whose_mark_is_a_special_token_so_that_it_trains(sapwood, monkeypatch, tmp_path):
+    model, marking = save_model(tmp_path / "model", vocab_size=VOCABULARY + 1), make_tokenizer()
+    marking.add_special_tokens({"additional_special_tokens": ["<tool_call>"]})
+    marking.save_pretrained(model)
+    ids = [*marking.encode(call("f", x=1)), END]
+
+    def submit(self, request):
+        text = marking.decode(ids, skip_special_tokens=True)
+        completion = Completion(request.branch, text=text, ids=ids, truncated=False)
+        return [Job(request, None, request.settings, completion, is_done=True)]
+
+    monkeypatch.setattr(Scripted, "submit", submit)
+    monkeypatch.setattr(generator.LocalSampler, "of", lambda *_: Scripted())
+    steps.write_rows(Path("rows.jsonl"), [{"question": "Go.", "tools": TOOLS}])
+    assert sapwood("generate", f"model={model}", "data=rows.jsonl", "output=out.jsonl").status == 0
+    (sequence,) = sapwood("inspect", f"model={model}", "method=sft", "data=out.jsonl", "--json").lines[0]["sequences"]
+    assert list(compress(sequence["ids"], sequence["trained"])) == ids
 
 
 def test_a_judge_or_a_reward_gives_a_win_rate(script, measure, sapwood, tmp_path):

@@ -183,6 +183,10 @@ def test_images_are_read_by_both_models(tmp_path):
     (loss := torch.cat(values).mean()).backward()
     assert steps.run(plan)["loss"] == pytest.approx(loss.item(), abs=1e-5)
     plain.assert_same_gradients(plain.gradients(built.policy.model), plain.gradients(twin))
+    settings = json.loads((file := teacher / "preprocessor_config.json").read_text())
+    file.write_text(json.dumps(settings | {"image_mean": [0.1] * 3}))
+    with pytest.raises(SapwoodError, match=r"another image processor .*sapwood generate"):
+        planned(student, {"teacher": teacher, "on_policy": 0}, rows)
 
 
 def test_the_eval_loss_is_the_mean_divergence_and_falls(distill, tiny_model, model):
@@ -225,6 +229,13 @@ def test_under_an_adapter_the_teacher_stays_the_starting_model(distill, tiny_mod
     before, after = runs.column(run, "eval_loss")
     expected = torch.cat(divergences(student, stock(tiny_model), branches, views)).mean().item()
     assert after == pytest.approx(expected, abs=1e-5) and abs(after - before) > 1e-2
+
+
+def test_a_runs_settings_keep_the_teachers_columns_from_the_model_after_it(tiny_model):
+    rows = [{"question": "Why?", "context": "A secret"}]
+    method, data = {"name": "distill", "teacher": "self"}, {"train": rows, "teacher_prompt": "{prompt} {context}"}
+    (line,) = sapwood.generate({"method": method, "model": tiny_model, "data": data, **SAMPLING})
+    assert line["prompt"] == [{"role": "user", "content": "Why?"}]
 
 
 @pytest.mark.parametrize("loading", [{"teacher_precision": "bf16"}, {"teacher_quantization": "nf4"}])

@@ -33,10 +33,10 @@ def cases(server):
 
 
 def test_it_scores_each_distinct_answer_once_and_remembers(server, tmp_path):
-    (tmp_path / "rubric.txt").write_text("Longer: better {x}\n")
+    (tmp_path / "my rubric").write_text("Longer: better {x}\n")
     texts, options = (
         ["", "ab", "<think>long</think>ab", "abcdefg"],
-        {"rubric": tmp_path / "rubric.txt", "column": "a.b"},
+        {"rubric": f"{tmp_path}/my rubric", "column": "a.b"},
     )
     given = replace(batch(texts, [{"a": {"b": 0}}] * 4, chat=True), answers=["", "ab", "ab", "abcdefg"])
     for _ in range(2):
@@ -77,6 +77,9 @@ def test_a_verdict_that_cannot_be_read_is_none_and_is_counted(server, caplog):
         (SCORING, "Good.\n**Score:** 4/5.\n", 0.75),
         (SCORING, "<think>Score: 5</think>\n1", 0),
         (SCORING, "Final score: 2", 0.25),
+        (SCORING, "It is right. Score: 4", 0.75),
+        (SCORING, "It is right. 4", None),
+        (SCORING, 'It says "I am right. Score: 5"', None),
         (SCORING, "<think>\nScore: 5", None),
         (SCORING, "Score: 4.5", None),
         (SCORING, "Score: 4/10", None),

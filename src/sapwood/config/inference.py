@@ -28,7 +28,7 @@ RENDERING_KEYS = frozenset(
     {"template", "template_options", "system", "allow_control_tokens", "style", "max_length"}
     | {"image_tokens", "allow_image_urls"}
 )
-_READING = Reading.model_fields.keys() - {"score_threshold", "teacher_prompt"}
+_READING = Reading.model_fields.keys() - {"score_threshold"}  # `teacher_prompt` keeps its columns from the model
 _ROWS = RENDERING_KEYS | {*_READING, "train", "limit", "skip_malformed", "workers", "cache"}
 _KEPT_FROM_A_RUN = RolloutSettings.GREEDY_KEYS | RolloutSettings.EPISODE_KEYS
 _RUNNING = frozenset({"seed", "micro_batch_tokens", "packing"})

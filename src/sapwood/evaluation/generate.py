@@ -18,6 +18,7 @@ from sapwood.data.prepare import load_renderer, prepare
 from sapwood.data.readers.sources import Rows
 from sapwood.data.records import Example, Message, Picture, Record, RowError
 from sapwood.data.templates import Renderer
+from sapwood.data.templates.tool_calls import ResponseParser
 from sapwood.data.vision.finding import Finder
 from sapwood.data.wording import count
 from sapwood.engine.scorer import Scorer
@@ -57,6 +58,8 @@ def _lines(config: GenerateConfig, callback: Progress) -> Iterator[Line]:
             stack.enter_context(file.locked())
         if config.rollout.has_episodes:
             grader = replace(grader, player=stack.enter_context(closing(Player(config, renderer, data.max_length))))
+        elif any(question.example.tools for question in questions):
+            grader = replace(grader, parser=ResponseParser.of(renderer))
         scorer, done = _load(config), 0
         if file:
             hashes = _hashes(config, scorer, [asked.get(row) for row in range(len(table))])

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from sapwood.config.root import Config
 from sapwood.data.prepare import Prepared
+from sapwood.data.records import Message
 from sapwood.data.table import Table
 from sapwood.data.templates import Renderer
 from sapwood.data.templates.tool_calls import ResponseParser
@@ -49,6 +50,7 @@ class Graded:
     words: str  # what follows any reasoning
     figures: Figures
     line: dict[str, Any]  # what the rewards and metrics add to its line in samples.jsonl
+    call: Message | None = None  # the completion as a message with tool calls, if it is one and the grader has a parser
 
     @property
     def score(self) -> float | None:
@@ -63,7 +65,7 @@ class Grader:
     metrics: Metrics
     renderer: Renderer
     at_once: int  # the answers that the rewards get in one call
-    parser: ResponseParser | None = None  # where tool calls are measured
+    parser: ResponseParser | None = None  # where tool calls are measured or written
     player: Player | None = None
 
     @classmethod
@@ -134,7 +136,9 @@ class Grader:
             last, parser = answer.completions[-1], self.parser
             response = parser.parse(last.prompt.ids.tolist(), last.ids, question.example.tools) if parser else None
             measured, more = self.metrics(question, words, response)
-            graded.append(Graded(answer, completions[index], words, rewarded | measured | _facts(answer), line | more))
+            call = response.message if response and response.calls and not response.malformed else None
+            figures = rewarded | measured | _facts(answer)
+            graded.append(Graded(answer, completions[index], words, figures, line | more, call))
         return graded
 
 

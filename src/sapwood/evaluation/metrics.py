@@ -4,6 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,10 +36,9 @@ class Metrics:
         if self._overlaps or "classes" in names:
             self._references = _references(column, questions, renderer)
         if "classes" in names:
-            self._classes = Classes(each[0] for each in self._references.values() if each)
+            self._classes = Classes(chain.from_iterable(self._references.values()))
         if "json" in names:
-            parsed = ((q.row, map(_parsed, q.references(column, renderer, structured=True))) for q in questions)
-            self._values = {row: [_comparable(v) for v in values if v is not _NOT_JSON] for row, values in parsed}
+            self._values = _reference_values(column, questions, renderer)
         self._fits_schema = _schema_check(settings.json_schema) if settings.json_schema else None
         if "tool_calls" in names:
             self._calls = _reference_calls(column, questions)
@@ -58,7 +58,8 @@ class Metrics:
         figures = once(values)
         line: dict[str, Any] = {name: total for name, (total, _) in figures.items()}
         if self._classes and references:
-            line |= {"class": self._classes.of(references[0]), "predicted": self._classes.of(text)}
+            predicted, right = self._classes.of(text), list(map(self._classes.of, references))
+            line |= {"class": predicted if predicted in right else right[0], "predicted": predicted}
             figures |= class_figures(line["class"], line["predicted"])
         return figures, line
 
@@ -88,6 +89,24 @@ def _references(column: str | None, questions: Sequence[Question], renderer: Ren
             "eval.metrics leaves out %s with no reference answer, from %s.", count(len(lacking), "row"), first
         )
     return references
+
+
+def _reference_values(
+    column: str | None, questions: Sequence[Question], renderer: Renderer
+) -> dict[int, list[Hashable]]:
+    """JSON can be measured with no reference, unless a column of them is named."""
+    parsed = ((q.row, map(_parsed, q.references(column, renderer, structured=True))) for q in questions)
+    values = {row: [_comparable(value) for value in each if value is not _NOT_JSON] for row, each in parsed}
+    lacking = [question.example for question in questions if not values[question.row]]
+    if 0 < len(lacking) < len(questions):
+        rows, first = count(len(lacking), "row"), printable(lacking[0].origin)
+        logger.warning("json_accuracy leaves out %s with no reference that is JSON, from %s.", rows, first)
+    elif lacking and column:
+        has = listed(list(lacking[0].columns))
+        raise SapwoodError(
+            printable(f"No row has JSON in the column '{column}'. The data has {has}. Check eval.column.")
+        )
+    return values
 
 
 def _parsed(text: str) -> Any:
@@ -123,6 +142,11 @@ def _schema_check(given: str | Mapping[str, Any]) -> Callable[[Any], bool]:
         kind.check_schema(schema)
     except (OSError, ValueError, RecursionError, SchemaError) as error:
         raise SapwoodError(f"eval.json_schema is no JSON Schema: {first_line(error)}. Check it.") from None
+    if not (isinstance(schema, dict) and schema.keys() & kind.VALIDATORS.keys()):
+        raise SapwoodError(
+            "eval.json_schema has no keyword such as type or properties, so any JSON would fit it. "
+            "Give the schema itself, and not an example or a request that holds it."
+        )
     validator = kind(schema, registry=Registry())  # with its own registry, it would fetch any address in a $ref
 
     def fits(value: Any) -> bool:

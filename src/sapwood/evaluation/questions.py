@@ -11,6 +11,7 @@ from sapwood.config.data import Reading
 from sapwood.config.rewards import ANSWER_COLUMNS
 from sapwood.data.formats.accounting import Ledger, is_blank
 from sapwood.data.formats.fields import Fields, cell, is_missing
+from sapwood.data.formats.messages import last_answer
 from sapwood.data.formats.monet import first_completion, has_markup, with_answer
 from sapwood.data.formats.recognise import recognise
 from sapwood.data.formats.tools import as_calls
@@ -58,7 +59,7 @@ class Question:
     def calls(self, column: str | None) -> list[dict[str, Any]] | None:
         """The right tool calls. They are none where the row answers in words, and None where it has no answer."""
         if column is None:
-            return _last_calls(self._own)
+            return _first_calls(self._own)
         if is_missing(value := cell(self.cells, column)):
             return None
         try:
@@ -80,12 +81,16 @@ def _own_completion(cells: Mapping[str, Any], reading: Reading) -> Content | Non
     if parsed.kind in ("prompts", "scored") or (parsed.kind == "labelled" and not parsed.record.labels[0]):
         return None
     record = parsed.record
-    return first_completion(record) if parsed.is_monet and has_markup(record) else record.completions[0]
+    if parsed.is_monet and has_markup(record):
+        return first_completion(record)
+    completion = record.completions[0]
+    return completion[last_answer(completion) :] if isinstance(completion, list) and not record.prompt else completion
 
 
-def _last_calls(completion: Content | None) -> list[dict[str, Any]] | None:
+def _first_calls(completion: Content | None) -> list[dict[str, Any]] | None:
+    """Those of the turn that follows the prompt. A completion may go on with their results and an answer."""
     turns = [turn for turn in completion if turn["role"] == "assistant"] if isinstance(completion, list) else []
-    return turns[-1].get("tool_calls", []) if turns else None
+    return turns[0].get("tool_calls", []) if turns else None
 
 
 def row_groups(table: Table, rows: Iterable[int], questions: Iterable[Question]) -> list[int]:
@@ -182,7 +187,7 @@ class Asker:
         record, turn = replace(record, prompt=self._with_system(record.prompt, reading.style)), None
         if self.at_call and isinstance(chat := record.prompt, list):
             calling = [index for index, message in enumerate(chat) if "tool_calls" in message]
-            if calling and _last_calls(_own_completion(values, reading)) == []:
+            if calling and _first_calls(_own_completion(values, reading)) == []:
                 record, turn = without_unused_images(replace(record, prompt=chat[: calling[-1]])), chat[calling[-1]]
         example = replace(self(record, reading.style)[0], columns=with_answer(values, record))
         return Question(row, example, record, reading, values, turn)

@@ -56,6 +56,8 @@ def _contents(record: Record, group: Sequence[Graded], system: str | None) -> Li
     elif record.is_prefilled:
         whole = [answered(record.prompt, completion, record.tools) for completion in completions]
         record, completions = replace(record, prompt=whole[0].prompt), [each.completions[0] for each in whole]
+    else:  # a call is written as one, since its text lacks any special token that marks it
+        completions = [[each.call] if each.call else each.completion for each in group]
     return as_row(replace(with_system(record, system), answer=None), "prompts", {}) | {"completions": completions}
 
 

@@ -93,10 +93,10 @@ class Teacher(ABC):
 
         return replace(own, terms=terms, options=options)
 
-    def _other_tokenizer(self) -> SapwoodError:
+    def _cannot_compare(self, part: str) -> SapwoodError:
         name = self._settings.teacher
         return SapwoodError(
-            f"The teacher {name} has another tokenizer than {self._context.config.model.name}, so their distributions "
+            f"The teacher {name} has another {part} than {self._context.config.model.name}, so their distributions "
             "cannot be compared. Train on its text: have it answer the prompts with `sapwood generate`, and "
             "give its output to method=sft."
         )
@@ -111,6 +111,7 @@ class LocalTeacher(Teacher):
         self.context_length = self._renderer.context_length
         if not self._is_self:
             self._check_tokens()
+            self._check_images()
             self._check_lengths()
 
     @property
@@ -126,10 +127,7 @@ class LocalTeacher(Teacher):
                 f"Give the student those too, with model.tokenizer={name}."
             )
         if ours != theirs:
-            raise self._other_tokenizer()
-        tables = data.train.table, data.eval.table
-        if any(table.index["images"].any() for table in tables) and self._renderer.image_processor is None:
-            raise SapwoodError(f"The rows have images, and the teacher {name} takes none. Name one that does.")
+            raise self._cannot_compare("tokenizer")
         is_chosen = config.data.template or config.data.template_options or data.renderer.system
         has_own = "template" in data.used and self._renderer.has_chat_template and not is_chosen
         if has_own and _chat_prompt(self._renderer) != _chat_prompt(data.renderer):
@@ -138,6 +136,16 @@ class LocalTeacher(Teacher):
                 "To have both use the teacher's, set data.template=%s.",
                 name,
             )
+
+    def _check_images(self) -> None:
+        data, name = self._context.data, self._model.name
+        ours, theirs = data.renderer.image_processor, self._renderer.image_processor
+        if not (ours and any(each.table.index["images"].any() for each in (data.train, data.eval))):
+            return
+        if theirs is None:
+            raise SapwoodError(f"The rows have images, and the teacher {name} takes none. Name one that does.")
+        if theirs.fingerprint != ours.fingerprint:
+            raise self._cannot_compare("image processor")
 
     def _check_lengths(self) -> None:
         config, data, limit = self._context.config, self._context.data, self.context_length
@@ -185,7 +193,7 @@ class ServedTeacher(Teacher):
         self._servers, tokenizer = Servers([str(settings.teacher)], "method.teacher"), context.data.renderer.tokenizer
         if self._servers.encode(PROBE) != tokenizer.encode(PROBE, add_special_tokens=False):
             self.close()
-            raise self._other_tokenizer()
+            raise self._cannot_compare("tokenizer")
 
     def _load(self) -> str:
         return digest(self._servers.model)

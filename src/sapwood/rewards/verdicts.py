@@ -52,11 +52,11 @@ class Scale:
         return ", ".join(f'"{line}"' for line in self.lines)
 
     def read(self, reply: str) -> float | None:
-        """Only the last line counts, so that a verdict which the judge quotes from the answer does not."""
-        last = re.sub(r"[*_`\"#]", "", after_reasoning(reply).strip().rpartition("\n")[2]).strip().casefold()
-        found = re.fullmatch(
-            rf"(?:(?:final )?{self.label}\s*:\s*)?(?:answer )?(\w+)(?: ?/ ?5)?\.?", last, re.IGNORECASE
-        )
+        """Only the last line or sentence counts, so that a verdict which the judge quotes from the answer does not."""
+        last, label = after_reasoning(reply).strip().rpartition("\n")[2].casefold(), self.label.casefold()
+        last = re.sub(rf"^.*[.!?] (?=[*_]*{label}[^\"`]*$)", "", last)
+        verdict = rf"(?:(?:final )?{label}\s*:\s*)?(?:answer )?(\w+)(?: ?/ ?5)?\.?"
+        found = re.fullmatch(verdict, re.sub(r"[*_`\"#]", "", last).strip())
         return {verdict.casefold(): value for verdict, value in self.values.items()}.get(found[1]) if found else None
 
 
