@@ -70,11 +70,13 @@ def trial(options, folder):
     print(f"The teacher wrote {len(texts)} answers in {time.perf_counter() - started:.0f} s.", flush=True)
     student = {"model": options.student, "train.steps": 10_000, "train.schedule": "constant"}
     student["train.learning_rate"] = options.rate
-    method = {"name": "distill", "teacher": teacher, "divergence": options.divergence}
-    ways = {
-        "SFT on the teacher's text": {"method": "sft", "data": texts},
-        "on-policy distillation": {"method": method, "data": prompts(unlabelled), "rollout.max_new_tokens": NEW_TOKENS},
-    }
+    ways = {"SFT on the teacher's text": {"method": "sft", "data": texts}}
+    for divergence in options.divergences:
+        ways[f"on-policy distillation, {divergence}"] = {
+            "method": {"name": "distill", "teacher": teacher, "divergence": divergence},
+            "data": prompts(unlabelled),
+            "rollout.max_new_tokens": NEW_TOKENS,
+        }
     for index, (name, way) in enumerate(ways.items()):
         right = report(f"After {name}", *train(student | way | {"output": f"{folder}/{index}"}, options.seconds))
         if best > start:
@@ -90,6 +92,6 @@ if __name__ == "__main__":
     parser.add_argument("--held-out", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=180, help="of steps, for each way of teaching")
     parser.add_argument("--rate", type=float, default=1e-4, help="the student's learning rate, in both ways")
-    parser.add_argument("--divergence", default="reverse_kl")
+    parser.add_argument("--divergences", nargs="+", default=["reverse_kl", "forward_kl"], help="a run for each")
     with tempfile.TemporaryDirectory() as scratch:
         trial(parser.parse_args(), scratch)
