@@ -11,6 +11,7 @@ import sapwood
 from sapwood.errors import SapwoodError
 from sapwood.rewards import verdicts
 from sapwood.rewards.judge import COMPARING, SCORING, quoted
+from sapwood.rewards.local_judge import LocalJudge
 from tests.support import steps
 from tests.support.judges import by_length, case_of, judge_server
 from tests.support.scoring import SETTINGS, batch, load
@@ -174,8 +175,8 @@ def test_only_its_own_key_is_sent_and_a_run_never_saves_it(server, tiny_model, t
 
 
 def test_a_local_judge_gives_the_mean_verdict_of_a_plain_forward_pass(tiny_model, monkeypatch, caplog):
-    asked, ask = [], verdicts.LocalJudge.__call__
-    monkeypatch.setattr(verdicts.LocalJudge, "__call__", lambda *given: asked.extend(given[1]) or ask(*given))
+    asked, ask = [], LocalJudge.__call__
+    monkeypatch.setattr(LocalJudge, "__call__", lambda *given: asked.extend(given[1]) or ask(*given))
     reward = {"name": "llm_judge", "options": {"model": {"name": tiny_model, "precision": "fp32"}}}
     given = batch(["Oak", "x" * 1024, "Fern<|im_end|>"])
     scores, expected = load(reward).score(given).totals, []

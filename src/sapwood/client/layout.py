@@ -50,11 +50,15 @@ def check_layout(config: Config, placement: Placement) -> None:
     asked["keep_gathered"] = settings.keep_gathered
     if (key := next(filter(asked.get, asked), None)) and (obstacle := _obstacle(config)):
         raise SapwoodError(f"{obstacle} cannot be split. Remove parallel.{key}: each process then holds it all.")
-    if settings.offload and placement.device.type == "cpu":
-        raise SapwoodError("parallel.offload would have no effect, because the run is on the CPU. Remove it.")
+    _check_offload(config, placement)
     adapter = adapter_type(resolve(config.model), config.adapter)
     for model in filter(None, [config.model, config.teacher]):  # a teacher is split as the policy is
         _check_splitting(config, load_config(model).get_text_config(), adapter)
+
+
+def _check_offload(config: Config, placement: Placement) -> None:
+    if config.parallel.offload and placement.device.type == "cpu":
+        raise SapwoodError("parallel.offload would have no effect, because the run is on the CPU. Remove it.")
 
 
 def _obstacle(config: Config) -> str | None:

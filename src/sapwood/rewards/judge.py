@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, groupby
 from statistics import fmean
@@ -16,7 +16,7 @@ from sapwood.errors import SapwoodError
 from sapwood.rewards.answers import Text, completion_text
 from sapwood.rewards.arguments import Log
 from sapwood.rewards.batch import RewardBatch
-from sapwood.rewards.verdicts import EndpointJudge, LocalJudge, Scale
+from sapwood.rewards.verdicts import EndpointJudge, Scale
 from sapwood.trees.tree import Image
 
 SCORING = Scale(
@@ -65,7 +65,7 @@ class Judge:
 
     def __init__(self, settings: JudgeSettings) -> None:
         self.settings = settings
-        self._ask = EndpointJudge(settings) if settings.url else LocalJudge(settings.model)
+        self._ask = EndpointJudge(settings) if settings.url else _local_judge(settings)
 
     def case(self, prompt: Text, completion: Text, words: str, tools: Any, columns: Mapping[str, Any]) -> Case:
         """`words` are what follows the completion's reasoning."""
@@ -134,3 +134,9 @@ class JudgeReward:
                 results[first].append(won)
                 results[second].append(1 - won)
         return [fmean(each) if each else None for each in results]
+
+
+def _local_judge(settings: JudgeSettings) -> Callable[[Sequence[str], Scale], list[float | None]]:
+    from sapwood.rewards.local_judge import LocalJudge  # model code takes seconds to import
+
+    return LocalJudge(settings.model)

@@ -26,7 +26,7 @@ def choose(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
     scores = logp
     if penalised:
         places, seen = send(np.array(penalised), device), torch.stack([_seen(jobs[row], logits) for row in penalised])
-        penalties = send(np.float32([[jobs[row].settings.repetition_penalty] for row in penalised]), device)
+        penalties = send(np.array([[jobs[row].settings.repetition_penalty] for row in penalised], np.float32), device)
         scores = logp.index_copy(0, places, penalise(logits[places], seen, penalties).log_softmax(-1))
     probabilities = torch.exp(scores, out=logits)
     rules: dict[tuple[int | None, float] | None, list[int]] = {}

@@ -42,7 +42,9 @@ async def completions(body: CompletionBody, ticket: Held) -> Response:
         ticket.hold(service.sampler, group)
         jobs += group
         text = given if isinstance(given, str) else None
-        choices += [_Choice(service, body, text, prompt, own, job) for job in group or [None] * body.n]
+        choices += [
+            _Choice(service, body, text, prompt, own, group[index] if group else None) for index in range(body.n)
+        ]
     reply = Reply(ticket, body, service.sampler, jobs, choices, sum(map(len, prompts)))
     return await reply.send("cmpl-", "text_completion", "text_completion", {})
 

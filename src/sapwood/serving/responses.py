@@ -123,7 +123,7 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     alone, twice = (tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
     if "\ufffd" not in alone:
         return str(twice[len(alone) :]).encode()
-    piece = tokenizer.id_to_token(token)
+    piece = str(tokenizer.id_to_token(token))
     if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
         return bytes.fromhex(byte[1])
     return bytes(_BYTES[each] for each in piece) if set(piece) <= _BYTES.keys() else str(alone).encode()

@@ -12,6 +12,7 @@ from typing import Any
 from sapwood.data.reasoning_tags import HARMONY, Block, find_block
 from sapwood.data.records import Message, Record, RowError
 from sapwood.data.templates import probes
+from sapwood.data.templates.branches import Ids
 from sapwood.data.templates.call_syntax import (
     ARGUMENTS,
     CALL_ID,
@@ -26,6 +27,8 @@ from sapwood.data.templates.call_syntax import (
 from sapwood.data.templates.renderer import Renderer
 from sapwood.data.templates.template import REMEDY, Tools
 from sapwood.errors import SapwoodError
+
+Prompt = Sequence[int] | Ids
 
 PROMPT_TAIL = 32  # tokens, enough to show whether the prompt has opened a block of reasoning
 NO_TOOL_TEMPLATE = (
@@ -80,7 +83,8 @@ class ResponseParser:
         self.warning = NO_TOOL_TEMPLATE if any("tool calls" in warning for warning in warnings) else None
         """For whoever offers the model tools."""
         self._pads_answers = answer[:1].isspace()
-        self._syntaxes = [syntax] if not self._is_harmony and (syntax := CallSyntax.of(once, twice)) else []
+        syntax = None if self._is_harmony else CallSyntax.of(once, twice)
+        self._syntaxes: list[CallSyntax] = [syntax] if syntax else []
         if self.warning and GRANITE_3.trigger in renderer.tokenizer.chat_template:
             self._syntaxes, self.warning = [*self._syntaxes, GRANITE_3], None
         if not self._is_harmony:
@@ -112,7 +116,7 @@ class ResponseParser:
                 )
         return None
 
-    def parse(self, prompt: Sequence[int], ids: Sequence[int], tools: Tools, *, is_whole: bool = True) -> Response:
+    def parse(self, prompt: Prompt, ids: Sequence[int], tools: Tools, *, is_whole: bool = True) -> Response:
         """Calls are looked for only if there are `tools`, but they may name any tool.
 
         Until the ids are whole there are no calls, and the content and reasoning are prefixes of what they will be.
@@ -136,7 +140,7 @@ class ResponseParser:
         ids = ids[: len(ids) - (ids[-1] in self._renderer.stop_ids)] if len(ids) else ids
         return str(self._backend.decode([int(i) for i in ids if i not in self._hidden], skip_special_tokens=False))
 
-    def _split(self, prompt: Sequence[int], text: str, is_whole: bool) -> tuple[str, str]:
+    def _split(self, prompt: Prompt, text: str, is_whole: bool) -> tuple[str, str]:
         """The reasoning that a completion starts with, and the rest."""
         block, start = self._block, text.lstrip()
         if not is_whole and (block.open + block.label).startswith(start):
@@ -203,7 +207,9 @@ def _read_calls(response: Response, syntax: CallSyntax, schemas: Schemas) -> Non
 
 def _harmony(text: str, is_whole: bool, *, has_tools: bool) -> Response:
     """gpt-oss writes several messages. It names a tool before or after the channel, and its template only before."""
-    response, thoughts, texts, end = Response(), [], [], 0
+    response, end = Response(), 0
+    thoughts: list[str] = []
+    texts: list[str] = []
     for match in _HARMONY_MESSAGE.finditer(text):
         (header, body), end = match.groups(), match.end()
         if not (has_tools and (recipient := re.search(r"to=(?:functions\.)?([\w.-]+)", header))):
