@@ -5,6 +5,7 @@ import random
 import pytest
 
 from sapwood.errors import SapwoodError
+from tests.support import runs
 from tests.support.rows import asked, assistant, load, marked, user, write_jsonl
 
 END = "<|im_end|>"
@@ -68,6 +69,19 @@ def test_lines_without_their_prompts_are_refused(tiny_model, tmp_path):
     assert len(load(tiny_model, path, "supervised", columns={"text": "text"}, skip_malformed=True).train) == 1
     joined = load(tiny_model, [rows[0] | {"question": "q"}], "supervised", columns={"completion": "text"})
     assert marked(joined, joined.train[0]) == [f"{asked('q')}[Paris.{END}]"]
+
+
+def test_a_run_that_started_on_such_lines_resumes(train, tmp_path, caplog):
+    """They were read as any other rows with a 'text' are."""
+    rows = [{"row": row, "text": f"Paris {row}."} for row in range(8)]
+    layer = {"method": "sft", "data": write_jsonl(tmp_path / "old.jsonl", rows)}
+    unbroken = train(layer, output="unbroken")
+    assert train(layer, callbacks=[lambda line: True]).stopped
+    write_jsonl(layer["data"], [row | {"finish": "stop"} for row in rows])
+    runs.assert_same(train(layer), unbroken)
+    assert "without its prompt" in caplog.text
+    with pytest.raises(SapwoodError, match="without its prompt"):
+        train(layer, {"data": {"skip_malformed": True}}, output="new")
 
 
 def test_a_lone_score_decides_only_with_a_threshold(tiny_model, caplog):

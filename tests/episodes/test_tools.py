@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sqlite3
 import sys
 import threading
@@ -116,6 +117,7 @@ def test_a_completion_that_is_the_start_of_a_control_token_is_not_taken_for_it(m
         (call("act"), raising(ValueError("No such page.")), "{'error': 'No such page.'}"),
         (call("act"), raising(SystemExit(3)), "{'error': '3'}"),
         (call("act"), raising(StopIteration()), "{'error': 'StopIteration'}"),
+        (call("act"), lambda: 10**9999, "Exceeds the limit"),
         (call("act", page=1), list, "unexpected keyword argument 'page'"),
         (call("other"), list, "Tool other not found."),
         ('<tool_call>\n{"name": "act", "argum\n</tool_call>', list, "{'error': "),
@@ -135,6 +137,12 @@ def test_output_is_cut_and_cannot_forge_a_turn(model):
     assert observations(episode) == [("?" + forged[1:]).ljust(200, "x") + "\n[The rest is cut.]"]
     (branch,) = episode.branches
     assert branch.ids.tolist().count(END) == branch.ids.tolist().count(1) == 5  # system, user, call, result, answer
+
+
+def test_an_error_is_cut_too(model):
+    rollout = {"tools": tool(raising(ValueError("x" * 5_000_000))), "max_tool_output": 50}
+    (episode,) = play(model, Scripted(call("act"), "Done."), rollout)
+    assert observations(episode) == ["{'error': '".ljust(50, "x") + "\n[The rest is cut.]"]
 
 
 def test_a_tool_that_hangs_holds_up_no_other_episode_and_is_left_out(model, caplog):
@@ -179,6 +187,13 @@ def hides_a_refusal(row, base_url):
     return 0.0
 
 
+def hides_a_bad_field(row, base_url):
+    with httpx.Client(base_url=base_url, trust_env=False) as client:
+        for more in ({}, {"max_tokens": "many"}):
+            client.post("chat/completions", json={"model": "m", "messages": [{"role": "user", "content": "a"}]} | more)
+    return 0.0
+
+
 def environment(**methods):
     return {"environment": type("Env", (), {"reset": lambda self: None, "get_reward": lambda self: 1} | methods)}
 
@@ -187,12 +202,15 @@ def environment(**methods):
     ("rollout", "cause"),
     [
         ({"tools": tool(dead_server)}, "The tool act raised RuntimeError: The client could not connect"),
+        ({"tools": tool(lambda: signal.signal(signal.SIGALRM, print))}, "Each episode has its own thread"),
+        (environment(reset=lambda self: ("seen", {})), "Env.reset returned ('seen', {}), and not text"),
         (environment(reset=raising(KeyError("key"))), "Env.reset raised KeyError"),
         (environment(step=raising(asyncio.CancelledError())), "Env.step raised CancelledError"),
         (environment(step=lambda self, text: "seen"), "not (observation, reward, done)"),
         (environment(get_reward=lambda self: float("nan")), "Env.get_reward gave nan"),
         ({"agent": lambda row, base_url: sys.exit(1)}, "The agent lambda raised SystemExit"),
         ({"agent": hides_a_refusal}, "has the role 'narrator'"),
+        ({"agent": hides_a_bad_field}, "max_tokens"),
         ({"agent": lambda row, base_url: 1.0}, "never called the model"),
         ({"agent": lambda row, base_url: asyncio.sleep(99), "tool_timeout": 0.05}, "made no call for"),
     ],
@@ -262,6 +280,25 @@ def test_an_environment_and_a_reward_written_for_trl(model):
     asked, told, answered = seen["completions"][0]
     assert asked["tool_calls"][0]["function"] == {"name": "step", "arguments": {"size": 5}}
     assert (told["role"], told["name"], told["content"], answered["content"]) == ("tool", "step", "6", "Done.")
+
+
+def test_each_row_names_one_of_several_environments_as_in_trl(model):
+    class Riddle:
+        def reset(self, **row):
+            return f"Riddle with {sorted(row)}."
+
+        def step(self, text):
+            return None, 0.5, True
+
+    rollout = {"environment": {"count": Counter, "riddle": Riddle}}
+    rows = [{"environment": name, "start": 1} for name in ("riddle", "count")]
+    opened, examples = player_of(model, rollout, rows)
+    with opened as player:
+        episodes = player.play([Task(each, 0, 0) for each in examples], Scripted(call("step", size=5), "Done."))
+        assert player.score(None, examples, episodes).parts == {"Counter": [None, 6], "Riddle": [0.5, None]}
+    assert episodes[0].prompt[-1]["content"] == "Riddle with ['start']." and not episodes[0].tools
+    with pytest.raises(SapwoodError, match=r"row 3: its 'environment' is 'maze'.*'count', 'riddle'"):
+        player_of(model, rollout, [*rows, {"environment": "maze", "start": 1}])
 
 
 def test_a_key_that_the_model_is_not_shown_is_named(model, caplog):

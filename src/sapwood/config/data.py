@@ -78,6 +78,14 @@ def _name_function(function: str | Callable[..., Any]) -> str:
     return f"<function {name or type(function).__name__} given in Python>"
 
 
+def _for_each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: (
+        {str(name): change(each) for name, each in value.items()}
+        if isinstance(value, dict) and value
+        else change(value)
+    )
+
+
 PathOrRows = Annotated[
     str | InMemory,
     PlainValidator(_path_or_rows, json_schema_input_type=str),
@@ -87,6 +95,11 @@ Function = Annotated[
     str | Callable[..., Any],
     PlainValidator(_function, json_schema_input_type=str),
     PlainSerializer(_name_function, return_type=str, when_used="json"),
+]
+FunctionOrNamed = Annotated[
+    str | Callable[..., Any] | dict[str, str | Callable[..., Any]],
+    PlainValidator(_for_each(_function), json_schema_input_type=str | dict[str, str]),
+    PlainSerializer(_for_each(_name_function), when_used="json"),
 ]
 # YAML reads `config: 2024` as a number.
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from sapwood.config.data import Function
+from sapwood.config.data import Function, FunctionOrNamed
 from sapwood.config.section import Section
 
 
@@ -21,8 +21,8 @@ class EpisodeSettings(Section):
     """Functions that the model may call, as `file.py:name`. Each has type hints and a docstring."""
     mcp: Annotated[tuple[Annotated[str, Field(pattern=r"\S")], ...], BeforeValidator(_as_list)] = ()
     """MCP servers whose tools the model may call. Each is a command to start, or a URL."""
-    environment: Function | None = None
-    """A class with `reset(**row)`, and either `step(text)` or public methods that are tools."""
+    environment: FunctionOrNamed | None = None
+    """A class with `reset(**row)`, and `step(text)` or methods that are tools. Or several classes, by name."""
     agent: Function | None = None
     """A function `run(row, base_url)` that calls the model at an OpenAI-compatible endpoint. It may return a reward."""
     max_turns: PositiveInt = 16

@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -21,7 +21,7 @@ from sapwood.data.formats.convert import mismatch
 from sapwood.data.formats.fields import Fields, known_columns
 from sapwood.data.formats.recognise import recognise
 from sapwood.data.readers.sources import Rows
-from sapwood.data.records import Kind, RowError
+from sapwood.data.records import Example, Kind, RowError
 from sapwood.data.saving import save_mix
 from sapwood.data.store import Status
 from sapwood.data.table import Examples, Part, RowResult, Table
@@ -123,6 +123,7 @@ def prepare(
     whole_chats: bool = False,
     latent: LatentSettings | None = None,
     judged: Config | None = None,
+    resumes: bool = False,
 ) -> Prepared:
     """With no `kind`, the first source's rows decide it. `reserve` tokens stay free for a prompt's completion.
 
@@ -159,12 +160,25 @@ def prepare(
         fraction = settings.eval_fraction
         eval_set = mixing.hold_out(table, fraction, seed) if fraction else Examples(table, table.units[:0])
         train = mixing.mix(table, seed, without=eval_set.units)
-    unread_lines = unread.check([*table.parts, *(eval_set.table.parts if eval_rows else ())], judged)
+    if judged and isinstance(judged.rollout.environment, dict):
+        _check_environments(chain(train, eval_set), judged.rollout.environment)
+    parts = [*table.parts, *(eval_set.table.parts if eval_rows else ())]
+    if not resumes:  # a run that started on such rows must be able to end
+        unread.refuse_promptless(parts)
+    unread_lines = unread.check(parts, judged)
     for warning in dict.fromkeys([*unread_lines, *totals.warning_lines(kind, train, eval_set)]):
         logger.warning("%s", printable(warning))
     if settings.save_mix:
         save_mix(settings.save_mix, kind, train, eval_set)
     return Prepared(kind, train, eval_set, renderer, max_length)
+
+
+def _check_environments(examples: Iterable[Example], names: Collection[str]) -> None:
+    for example in examples:
+        if str(name := example.columns.get("environment")) not in names:
+            fault = "it has no 'environment'" if name is None else f"its 'environment' is {name!r:.60}"
+            remedy = f"Give it one of the names in rollout.environment: {listed(list(names))}"
+            raise SapwoodError(printable(f"{example.origin}: {fault}. {remedy}."))
 
 
 def _open_sources(settings: DataSettings, sources: Sequence[Source], key: str) -> list[Rows]:
@@ -243,7 +257,7 @@ def _refuse_empty(part: Part) -> None:
         )
 
 
-def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
+def prepare_data(config: Config, *, allow_empty: bool = False, resumes: bool = False) -> Prepared:
     """`allow_empty` is for commands that look at the rows, and train nothing."""
     data = prepare(
         config.data,
@@ -255,6 +269,7 @@ def prepare_data(config: Config, *, allow_empty: bool = False) -> Prepared:
         whole_chats=config.method is not None and config.method.is_classifier,
         latent=config.latent,
         judged=config,
+        resumes=resumes,
     )
     shows_images = config.rollout.has_episodes or data.train.table.index["images"][data.train.units].any()
     if config.model.train_vision and not allow_empty and not shows_images:

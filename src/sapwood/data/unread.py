@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sapwood.config.rewards import ANSWER_COLUMNS, BUILT_IN_OPTIONS, UNSAVED
 from sapwood.config.root import Config
 from sapwood.data.formats.accounting import CALL, CONTAINERS, LABEL, MASK, REASONING, REJECTED, WEIGHT, key_of
+from sapwood.data.formats.foreign import PROMPTLESS
 from sapwood.data.readers.rows import place
 from sapwood.data.summary import Summary, WarnedRows
 from sapwood.data.table import Part
@@ -67,6 +68,12 @@ def check(parts: Iterable[Part], config: Config | None) -> list[str]:
     if idle := [*dict.fromkeys(e for part in parts for e in part.job.reading.ignore or () if e not in met)]:
         lines.append(f"data.ignore names {listed(idle)}, which no row has. Check the spelling, or remove it.")
     return lines
+
+
+def refuse_promptless(parts: Iterable[Part]) -> None:
+    for part in parts:
+        if rows := part.store.summary.row_warnings.get(PROMPTLESS):
+            raise SapwoodError(printable(f"{_where(part, rows)}: {PROMPTLESS}"))
 
 
 def is_column(path: str, summary: Summary) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 from sapwood.config.rollout import RolloutSettings
 from sapwood.episodes.episode import Episode, Finish
-from sapwood.errors import SapwoodError
 from sapwood.sampling.chat import Call, Chat, ChatFormat, LimitReached, Messages, Tools, Turn
 from sapwood.sampling.completions import Job
 from sapwood.sampling.sampler import Sampler
@@ -44,12 +43,16 @@ class EpisodeChat(Chat):
             except LimitReached:
                 self.limit = "length"
                 raise
-            except SapwoodError as error:
-                self._refusal = str(error)
-                raise
             self.jobs += turn.jobs
             self._refusal = None
         return turn
+
+    def hear_of_refusal(self, message: str, is_too_long: bool) -> None:
+        """From the endpoint. An agent may swallow the error, and give a reward that the model did not earn."""
+        if is_too_long:
+            self.limit = self.limit or "length"
+        else:
+            self._refusal = f"The agent's last request was refused: {message}"
 
     def _allowed(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """A call may end its completion sooner. It may not change the distribution, under which the loss is taken."""
@@ -69,13 +72,16 @@ class EpisodeChat(Chat):
         return call
 
     def record(self, episode: Episode) -> None:
-        """Fills in what the model saw and wrote. An agent may have hidden a refusal, or a fault of the sampler."""
+        """Fills in what the model saw and wrote. It raises any fault of the sampler, which an agent may have hidden."""
         with self._lock:
             jobs = list(self.jobs)
         if error := next((job.error for job in jobs if job.error), None):
             raise error
         episode.failure = self._refusal or episode.failure
-        if not (calls := [self._calls[job] for job in jobs if job in self._calls]):
+        calls = [self._calls[job] for job in jobs if job in self._calls]
+        if len(calls) < len(jobs) and not episode.failure:
+            self.format.warn_once("The agent hung up before a completion had ended. Such completions are not trained.")
+        if not calls:
             cause = "Its prompt leaves no room in data.max_length" if self.limit else "The agent never called the model"
             episode.failure = episode.failure or cause
             return

@@ -7,16 +7,20 @@ from functools import partial
 from typing import Any
 
 from sapwood.config.rewards import callable_name
-from sapwood.episodes.tools import Tool, schema_of
+from sapwood.episodes.tools import Content, Tool, as_parts, schema_of
 from sapwood.episodes.user_code import SetupFailure, Worker, as_reward
 from sapwood.errors import SapwoodError
 from sapwood.rewards.arguments import Signature
+from sapwood.runtime.functions import load_function
+
+COLUMN = "environment"  # which names a row's, where there are several
 
 
 @dataclass(frozen=True)
 class Environment:
     """One instance. It serves one episode at a time, and `reset` starts the next."""
 
+    key: str | None  # its name in `rollout.environment`, if that has several
     instance: Any
     worker: Worker
     seconds: float  # that each of its methods may take
@@ -24,17 +28,17 @@ class Environment:
     has_step: bool
 
     @classmethod
-    async def make(cls, factory: Callable[[], Any], seconds: float) -> "Environment":
+    async def make(cls, key: str | None, factory: Callable[[], Any], seconds: float) -> "Environment":
         worker = Worker()
         instance = await worker.call(f"{callable_name(factory)}()", factory, seconds)
         if not callable(getattr(instance, "reset", None)):
             raise SapwoodError(f"rollout.environment: {type(instance).__name__} has no method reset(**row). Add one.")
         if _steps(instance):
-            return cls(instance, worker, seconds, [], has_step=True)
+            return cls(key, instance, worker, seconds, [], has_step=True)
         # They are listed on the class, since listing those of the instance would run its properties.
         names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
         methods = [getattr(instance, name) for name in names if name[0] != "_" and name not in ("reset", "get_reward")]
-        return cls(instance, worker, seconds, [Tool(schema_of(each), each) for each in methods], has_step=False)
+        return cls(key, instance, worker, seconds, [Tool(schema_of(each), each) for each in methods], has_step=False)
 
     @property
     def name(self) -> str:
@@ -44,11 +48,20 @@ class Environment:
     def gives_rewards(self) -> bool:
         return self.has_step or hasattr(self.instance, "get_reward")
 
-    async def reset(self, row: Mapping[str, Any], seed: int) -> Any:
+    async def reset(self, row: Mapping[str, Any], seed: int) -> Content | None:
         """It gets the columns that it takes, and `seed` if it names one and the row has none."""
         signature = Signature.of(self.instance.reset)
         given = {name: value for name, value in row.items() if signature.takes_any or name in signature.named}
-        return await self._call("reset", **({"seed": seed} if "seed" in signature.named else {}) | given)
+        if self.key is not None:
+            given.pop(COLUMN, None)
+        if "seed" in signature.named and given.get("seed") in (None, ""):
+            given["seed"] = seed
+        opening = await self._call("reset", **given)
+        if opening is None or isinstance(opening, str):
+            return opening
+        if (parts := as_parts(opening)) is None:
+            raise SetupFailure(f"{self.name}.reset returned {opening!r:.60}, and not text, an image or None")
+        return parts
 
     async def step(self, text: str) -> tuple[Any, float | None, bool]:
         result = await self._call("step", text)
@@ -67,6 +80,30 @@ class Environment:
     async def _call(self, method: str, /, *values: Any, **keywords: Any) -> Any:
         function = partial(getattr(self.instance, method), *values, **keywords)
         return await self.worker.call(f"{self.name}.{method}", function, self.seconds)
+
+
+class Environments:
+    """The instances of `rollout.environment`. As in TRL, each is reset often, since it may be slow to make."""
+
+    def __init__(self, setting: Any, seconds: float) -> None:
+        specs = setting if isinstance(setting, dict) else {None: setting}
+        self._factories = {key: load_function(spec, "rollout.environment") for key, spec in specs.items()}
+        self._idle: dict[str | None, list[Environment]] = {key: [] for key in specs}
+        self._seconds = seconds
+
+    async def one_of_each(self) -> list[Environment]:
+        """They are left idle, for the first episodes."""
+        made = [await Environment.make(key, factory, self._seconds) for key, factory in self._factories.items()]
+        self._idle = {each.key: [each] for each in made}
+        return made
+
+    async def take(self, row: Mapping[str, Any]) -> Environment:
+        key = None if None in self._factories else str(row[COLUMN])
+        idle = self._idle[key]
+        return idle.pop() if idle else await Environment.make(key, self._factories[key], self._seconds)
+
+    def put_back(self, environment: Environment) -> None:
+        self._idle[environment.key].append(environment)
 
 
 def _steps(instance: Any) -> bool:

@@ -20,6 +20,7 @@ class Episode:
     finish: Finish = "stop"
     failure: str | None = None  # what the set-up got wrong, for which the episode is left out
     reward: float | None = None  # all that its environment or agent gave
+    reward_name: str | None = None  # that it is logged under
     turn_rewards: dict[int, float] = field(default_factory=dict)  # the part of that which a turn earned, by its index
     prompt: list[Any] = field(default_factory=list)  # the messages of its first call
     messages: list[Any] = field(default_factory=list)  # those of its last call, and all that followed

@@ -44,11 +44,12 @@ class ToolLoop:
         settings, response = self.chat.settings, call.response
         if self.tools and (response.calls or (response.malformed and not call.completion.truncated)):
             for each in call.message.get("tool_calls", ()):  # in order, since one may depend on another's effect
-                result, is_error = await call_tool(self.tools, each["function"], self.worker, settings.tool_timeout)
+                content, is_error = await call_tool(self.tools, each["function"], self.worker, settings)
                 self.episode.tool_errors += is_error
-                self._observe("tool", result, name=each["function"]["name"], tool_call_id=each["id"])
+                self._observe("tool", content, name=each["function"]["name"], tool_call_id=each["id"])
             if response.malformed:  # templates refuse a tool's message that answers no call
-                self._observe("tool" if response.calls else "user", as_error(response.malformed[0].reason))
+                error = as_error(response.malformed[0].reason, settings.max_tool_output)
+                self._observe("tool" if response.calls else "user", error)
             return True
         if not (self.environment and self.environment.has_step):
             return False
@@ -56,23 +57,24 @@ class ToolLoop:
         if reward is not None:
             self.episode.turn_rewards[len(self.chat.jobs) - 1] = reward
         self._add(reward)
-        if observation or not done:
-            self._observe("user", "" if observation is None else observation)
+        content = "" if observation is None else as_content(observation, settings.max_tool_output)
+        if content or not done:
+            self._observe("user", content)
         return not done
 
-    def _observe(self, role: str, result: Any, **keys: str) -> None:
-        self.observed.append({"role": role, **keys, "content": as_content(result, self.chat.settings.max_tool_output)})
+    def _observe(self, role: str, content: Content, **keys: str) -> None:
+        self.observed.append({"role": role, **keys, "content": content})
 
     def _add(self, reward: float | None) -> None:
         if reward is not None:
             self.episode.reward = (self.episode.reward or 0.0) + reward
 
 
-def with_opening(messages: list[Any], opening: Any) -> list[Any]:
+def with_opening(messages: list[Any], added: Content | None) -> list[Any]:
     """A prompt with what `reset` returned at the end of its last message, as in TRL."""
-    if opening is None:
+    if added is None:
         return messages
-    before, added = messages[-1]["content"], as_content(opening, None)
+    before = messages[-1]["content"]
     content = before + added if isinstance(before, str) and isinstance(added, str) else _parts(before) + _parts(added)
     return [*messages[:-1], {**messages[-1], "content": content}]
 
@@ -96,8 +98,13 @@ async def run_agent(
                 raise SetupFailure(f"{name} made no call for rollout.tool_timeout={seconds:g} seconds")
         return as_reward(running.result(), name)
     except Raised:
-        if chat.limit:  # it was refused a call, which is the model's doing
-            return None
-        raise
+        if not chat.limit:
+            raise
+        # It was refused a call, which is the model's doing.
+        chat.format.warn_once(
+            f"{name} raised at an episode's limit on turns or tokens, and so gave no reward. Unless `reward` scores "
+            "them, such episodes are left out of training and of success rates. Catch status 400, and return a reward."
+        )
+        return None
     finally:
         running.cancel()

@@ -21,7 +21,7 @@ from sapwood.data.templates import Renderer
 from sapwood.data.vision import finding, held
 from sapwood.data.wording import printable
 from sapwood.episodes.chat import EpisodeChat
-from sapwood.episodes.environment import Environment
+from sapwood.episodes.environment import Environment, Environments
 from sapwood.episodes.episode import Episode
 from sapwood.episodes.loops import ToolLoop, run_agent, with_opening
 from sapwood.episodes.mcp import connect
@@ -62,41 +62,47 @@ class Player:
         self._settings = settings = config.rollout
         self._format = ChatFormat(renderer, max_length, config.data.allow_image_urls)
         self._agent = _load_agent(settings.agent) if settings.agent else None
-        self._factory = load_function(settings.environment, "rollout.environment") if settings.environment else None
+        self._environments = Environments(settings.environment, settings.tool_timeout) if settings.environment else None
         functions = [load_function(each, "rollout.tools") for each in settings.tools]
         self._tools = [Tool(schema_of(function), function) for function in functions]
-        self._idle: list[Environment] = []
         self._held: dict[int, Environment] = {}  # by their episodes' tickets, until the rewards have seen them
-        self._tickets, self._holds = count(), bool(config.reward)
+        self._tickets, self._has_rewards = count(), bool(config.reward)
         self._room = asyncio.Semaphore(settings.concurrency)
         self._resources, self._loop = ExitStack(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sapwood-episodes", daemon=True)
         self._thread.start()
         self._endpoint: Endpoint | None = None
-        self.reward_name: str | None = None
-        """What the episodes' own reward is logged as. None if they give none."""
+        self._reward_names: list[str] = []
         try:
             self._open(config.model.name)
         except BaseException:
             self.close()
             raise
 
+    @property
+    def gives_rewards(self) -> bool:
+        """Whether the agent or an environment does."""
+        return bool(self._reward_names)
+
     def _open(self, model: str) -> None:
         if self._agent:
             from sapwood.serving.endpoint import Endpoint  # a web framework takes long to import
 
             self._endpoint = self._resources.enter_context(Endpoint(model))
-            self.reward_name = callable_name(self._agent)
+            self._reward_names = [callable_name(self._agent)]
             return
         for server in self._settings.mcp:
             self._tools += self._resources.enter_context(connect(server, self._settings.tool_timeout))
-        tools = self._tools
-        if self._factory:
-            environment = self._wait(self._environment())
-            self._idle.append(environment)
-            tools, self.reward_name = tools + environment.tools, environment.name if environment.gives_rewards else None
-        if by_name(tools):
+        try:
+            environments = self._wait(self._environments.one_of_each()) if self._environments else []
+        except SetupFailure as error:
+            raise SapwoodError(printable(f"rollout.environment: {error}. Fix it.")) from None
+        if [each for each in (None, *environments) if self._tools_with(each)]:
             self._format.check_tools()
+        self._reward_names = list(dict.fromkeys(each.name for each in environments if each.gives_rewards))
+        for environment in environments if self.gives_rewards and not self._has_rewards else ():
+            if not environment.gives_rewards:
+                logger.warning("Nothing scores the episodes of %s. Add get_reward(), or a reward.", environment.name)
 
     def play(
         self, tasks: Sequence[Task], sampler: Sampler, on_done: Callable[[int], None] | None = None
@@ -135,14 +141,15 @@ class Player:
             return self._wait(play_all())
 
     async def _play(self, task: Task, chat: EpisodeChat) -> Episode:
-        episode, loop = Episode(), None
+        episode, loop, environment = Episode(), None, None
         try:
             if self._agent and self._endpoint:
-                with self._endpoint.open(chat) as base_url:
+                episode.reward_name = callable_name(self._agent)
+                with self._endpoint.open(chat, chat.hear_of_refusal) as base_url:
                     episode.reward = await run_agent(self._agent, _row(task.example), base_url, chat)
             else:
-                environment = await self._environment() if self._factory else None
-                tools = self._tools_with(environment)
+                environment = await self._take(task.example)
+                tools, episode.reward_name = self._tools_with(environment), environment.name if environment else None
                 loop = ToolLoop(chat, episode, tools, environment, environment.worker if environment else Worker())
                 await loop.run(*await self._opening(task, environment))
         except (SetupFailure, SapwoodError) as error:
@@ -151,19 +158,20 @@ class Player:
         if loop:
             episode.messages += map(_without_pixels, loop.observed)
         if episode.failure:  # its environment is not used again, as it may be stuck
-            episode.failure = printable(f"{task.example.origin}: {episode.failure.rstrip('.')}.")
-            episode.finish, episode.reward = "failed", None
-        elif loop and loop.environment and self._holds:
+            episode.finish, episode.failure, episode.reward = "failed", _at(task.example, episode.failure), None
+        elif environment and self._has_rewards:
             episode.ticket = next(self._tickets)
-            self._held[episode.ticket] = loop.environment
-        elif loop and loop.environment:
-            self._idle.append(loop.environment)
+            self._held[episode.ticket] = environment
+        else:
+            self._put_back(environment)
         return episode
 
-    async def _environment(self) -> Environment:
-        """As in TRL, an instance is made once and reset often, since it may hold a sandbox or a connection."""
-        assert self._factory is not None
-        return self._idle.pop() if self._idle else await Environment.make(self._factory, self._settings.tool_timeout)
+    async def _take(self, example: Example) -> Environment | None:
+        return await self._environments.take(example.columns) if self._environments else None
+
+    def _put_back(self, environment: Environment | None) -> None:
+        if self._environments and environment:
+            self._environments.put_back(environment)
 
     def _tools_with(self, environment: Environment | None) -> dict[str, Tool]:
         return by_name([*self._tools, *(environment.tools if environment else ())])
@@ -185,12 +193,15 @@ class Player:
         """What the model would see first. None for an agent, which writes its own prompts."""
 
         async def opening() -> tuple[list[Any], list[Any] | None, Any]:
-            environment = await self._environment() if self._factory else None
+            environment = await self._take(example)
             found = await self._opening(Task(example, None, derive(0, example.origin)), environment)
-            self._idle += [environment] if environment else []
+            self._put_back(environment)
             return found
 
-        return None if self._agent else self._format.prompt(*self._wait(opening()), {}).branch
+        try:
+            return None if self._agent else self._format.prompt(*self._wait(opening()), {}).branch
+        except (SetupFailure, SapwoodError) as error:
+            raise SapwoodError(_at(example, str(error))) from None
 
     def score(
         self,
@@ -203,9 +214,10 @@ class Player:
     ) -> RewardResult:
         """Each episode's own reward plus those of `rewards`. It must be called in the process that played them."""
         environments = [self._held.pop(each.ticket) for each in episodes if each.ticket is not None]
-        instances, renderer = [each.instance for each in environments], self._format.renderer
-        result = score_episodes(rewards, self.reward_name, examples, episodes, instances, renderer, step, steps, epoch)
-        self._idle += environments
+        instances, renderer, names = [each.instance for each in environments], self._format.renderer, self._reward_names
+        result = score_episodes(rewards, names, examples, episodes, instances, renderer, step, steps, epoch)
+        for environment in environments:
+            self._put_back(environment)
         return result
 
     def _wait(
@@ -216,8 +228,6 @@ class Player:
             if meanwhile:
                 meanwhile(future)
             return future.result()
-        except SetupFailure as error:
-            raise SapwoodError(printable(f"rollout.environment: {error}. Fix it.")) from None
         finally:
             future.cancel()
 
@@ -235,7 +245,7 @@ class Player:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
-            self._idle, self._held = [], {}
+            self._environments, self._held = None, {}
             self._resources.close()
 
 
@@ -262,13 +272,18 @@ def _load_agent(spec: str | Callable[..., Any]) -> Callable[..., Any]:
     return agent
 
 
+def _at(example: Example, failure: str) -> str:
+    return printable(f"{example.origin}: {failure.rstrip('.')}.")
+
+
 def _row(example: Example) -> dict[str, Any]:
     return held.opened(deepcopy(dict(example.columns)))
 
 
 def _messages(example: Example) -> list[Any]:
     """The row's prompt, with each image in its part."""
-    messages, images = deepcopy(list(example.prompt)), example.tree.branches[0].images
+    messages: list[Any] = deepcopy(list(example.prompt))
+    images = example.tree.branches[0].images
     parts = (part for message in messages if images for part in message["content"] if part["type"] == "image")
     for part, image in zip(parts, images, strict=True):
         part["image"] = {"bytes": finding.read(image.source)}

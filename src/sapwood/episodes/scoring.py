@@ -12,7 +12,7 @@ from sapwood.rewards.combined import RewardBatch, RewardResult, Rewards
 
 def score_episodes(
     rewards: Rewards | None,
-    own_name: str | None,
+    own_names: Sequence[str],
     examples: Sequence[Example],
     episodes: Sequence[Episode],
     environments: Sequence[Any],
@@ -47,8 +47,9 @@ def score_episodes(
 
     totals, per_token = spread(given.totals), spread(given.per_token)
     parts = {name: spread(scores) for name, scores in given.parts.items()}
-    if own_name:
-        parts[f"{own_name}_own" if own_name in parts else own_name] = [episode.reward for episode in episodes]
+    for name in own_names:
+        own_scores = [episode.reward if episode.reward_name == name else None for episode in episodes]
+        parts[f"{name}_own" if name in parts else name] = own_scores
     for index, episode in enumerate(episodes):
         if episode.reward is not None:
             totals[index] = (totals[index] or 0.0) + episode.reward

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import socket
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
+from sapwood.config.episodes import EpisodeSettings
 from sapwood.data.formats.images import PART_TYPES
 from sapwood.data.records import RowError
 from sapwood.data.vision import held
@@ -59,22 +61,27 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 async def call_tool(
-    tools: Mapping[str, Tool], call: Mapping[str, Any], worker: Worker, seconds: float
-) -> tuple[Any, bool]:
+    tools: Mapping[str, Tool], call: Mapping[str, Any], worker: Worker, settings: EpisodeSettings
+) -> tuple[Content, bool]:
     """The tool's result or what the model got wrong, and whether it is the latter."""
-    name, arguments = call["name"], deepcopy(call["arguments"])
+    name, arguments, limit = call["name"], deepcopy(call["arguments"]), settings.max_tool_output
     if name not in tools:
-        return as_error(f"Tool {name} not found."), True
+        return as_error(f"Tool {name} not found.", limit), True
     try:
-        return await worker.call(f"The tool {name}", partial(tools[name].function, **arguments), seconds), False
+        result = await worker.call(
+            f"The tool {name}", partial(tools[name].function, **arguments), settings.tool_timeout
+        )
+        return as_content(result, limit), False
     except Raised as raised:
-        if _is_outage(raised.error):
+        if raised.is_bound_to_a_thread or _is_outage(raised.error):
             raise
-        return as_error(str(raised.error) or type(raised.error).__name__), True
+        return as_error(str(raised.error) or type(raised.error).__name__, limit), True
+    except ValueError as error:  # the model can ask for a number with more digits than Python will print
+        return as_error(str(error), limit), True
 
 
-def as_error(cause: str) -> str:
-    return str({"error": cause})  # as TRL writes it, so that a model that was trained there knows it
+def as_error(cause: str, limit: int) -> str:
+    return _cut(str({"error": cause}), limit)  # as TRL writes it, so that a model that was trained there knows it
 
 
 def _is_outage(error: BaseException | None) -> bool:
@@ -83,27 +90,32 @@ def _is_outage(error: BaseException | None) -> bool:
     while error is not None and error not in chain:
         chain.append(error)
         error = error.__cause__ or error.__context__
-    return any(isinstance(each, ConnectionError | TimeoutError | MemoryError | SetupFailure) for each in chain)
+    return any(isinstance(each, ConnectionError | socket.gaierror | TimeoutError | MemoryError) for each in chain)
 
 
-def as_content(result: Any, limit: int | None) -> Content:
-    """An image, or a list of content parts, as parts. Anything else is its `str`. Text is cut at `limit` characters."""
+def as_parts(result: Any) -> list[dict[str, Any]] | None:
+    """An image, or a list of content parts, as the latter. None for anything else."""
     try:
         result = held.stored({"result": result})["result"]
     except RowError as error:
         raise SetupFailure(str(error).rstrip(".")) from None
     if isinstance(result, dict) and result.keys() == {"bytes", "path"}:
-        result = [{"type": "image", "image": result}]
-    if not (isinstance(result, list) and result and all(map(_is_part, result))):
+        return [{"type": "image", "image": result}]
+    return result if isinstance(result, list) and result and all(map(_is_part, result)) else None
+
+
+def as_content(result: Any, limit: int) -> Content:
+    """Its parts, or failing that its `str`. Text is cut at `limit` characters."""
+    if (given := as_parts(result)) is None:
         return _cut(str(result), limit)
     parts = []
-    for part in result:
+    for part in given:
         if part["type"] != "text":
             parts.append(part)
-        elif limit is None or limit >= 0:
+        elif limit >= 0:
             text = str(part.get("text", ""))
             parts.append({"type": "text", "text": _cut(text, limit)})
-            limit = None if limit is None else limit - len(text)
+            limit -= len(text)
     return parts
 
 
@@ -111,7 +123,7 @@ def _is_part(item: Any) -> bool:
     return isinstance(item, dict) and item.get("type") in ("text", *PART_TYPES)
 
 
-def _cut(text: str, limit: int | None) -> str:
-    if limit is not None and len(text) > limit:
+def _cut(text: str, limit: int) -> str:
+    if len(text) > limit:
         text = f"{text[:limit]}\n[The rest is cut.]"
     return text.encode(errors="replace").decode()  # half of a surrogate pair is no text

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import re
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
@@ -18,6 +19,10 @@ from sapwood.runtime.functions import describe_failure
 
 Outcome = tuple[Any, BaseException | None]  # asyncio would take SystemExit, StopIteration or CancelledError as its own
 
+# TRL runs tools on the main thread, where they may set an alarm, or use a connection that their module opened.
+_WRONG_THREAD = re.compile("only works in main thread|can only be used in that same thread")
+_OWN_THREAD = ". Each episode has its own thread, so open connections there, and leave alarms to rollout.tool_timeout"
+
 
 class SetupFailure(Exception):
     """What went wrong is no fault of the model's, so its episode must not be scored."""
@@ -25,8 +30,8 @@ class SetupFailure(Exception):
 
 class Raised(SetupFailure):
     def __init__(self, name: str, error: BaseException) -> None:
-        super().__init__(f"{name} raised {describe_failure(error)}")
-        self.error = error
+        self.error, self.is_bound_to_a_thread = error, bool(_WRONG_THREAD.search(str(error)))
+        super().__init__(f"{name} raised {describe_failure(error)}" + _OWN_THREAD * self.is_bound_to_a_thread)
 
 
 class Worker:

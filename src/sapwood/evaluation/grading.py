@@ -92,7 +92,7 @@ class Grader:
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.rewards or (self.player and self.player.reward_name))
+        return bool(self.rewards or (self.player and self.player.gives_rewards))
 
     def __call__(
         self, questions: Sequence[Question], groups: Iterable[Sequence[Answer]], stage: Stage = (0, 0, 0.0)

@@ -18,7 +18,6 @@ from sapwood.data.records import Example, Kind
 from sapwood.data.store import DROPPED
 from sapwood.data.table import Indices, RowResult, Table
 from sapwood.data.wording import count, printable
-from sapwood.errors import SapwoodError
 from sapwood.report.spans import picture
 from sapwood.trees.tree import Branch, Image, common_prefix
 from sapwood.trees.visibility import SLOT_TOKEN
@@ -73,16 +72,9 @@ def _first_prompts(prepared: Prepared, config: Config | None) -> Iterator[Callab
         yield lambda example: None
         return
     from sapwood.episodes.player import Player  # rows of any other kind need no model code
-    from sapwood.episodes.user_code import SetupFailure
-
-    def first_prompt(example: Example) -> Branch | None:
-        try:
-            return player.first_prompt(example)
-        except SetupFailure as error:
-            raise SapwoodError(printable(f"{example.origin}: {str(error).rstrip('.')}.")) from error
 
     with closing(Player(config, prepared.renderer, prepared.max_length)) as player:
-        yield first_prompt
+        yield player.first_prompt
 
 
 def show(prepared: Prepared, console: Console, config: Config | None = None) -> None:

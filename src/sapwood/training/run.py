@@ -76,7 +76,7 @@ def run(
         placement = place(config.model)
         check_hardware(config, placement)
         processes = lay_out(config, placement, processes)
-        data = _prepare(config, processes)
+        data = _prepare(config, processes, resumes=saved is not None)
         config = completed(
             config.model_copy(update={"output": str(folder.shown)}), placement, data.renderer, data.max_length
         )
@@ -125,8 +125,8 @@ def run(
         return Run(folder.shown, metrics, stopped)
 
 
-def _prepare(config: Config, processes: ParallelState) -> Prepared:
-    data = prepare_data(config)
+def _prepare(config: Config, processes: ParallelState, resumes: bool) -> Prepared:
+    data = prepare_data(config, resumes=resumes)
     if len(set(processes.all_gather(lambda: data.fingerprint))) > 1:
         raise SapwoodError("The processes read different rows. Give every node the same data files and tokenizer.")
     shared = config.model_dump(mode="json", include={"method", "adapter", "train", "rollout", "parallel"})

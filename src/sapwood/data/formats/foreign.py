@@ -20,6 +20,11 @@ from sapwood.data.records import RowError, Unusable
 Row = Mapping[str, Any]
 _CHATS = SPELLINGS["messages"]
 _PROMPTS = ("messages", "prompt", "question", "input")
+PROMPTLESS = (
+    "it is an answer from sapwood generate without its prompt, so it can only be read as plain text. Write the file "
+    "again with `sapwood generate data=PROMPTS output=FILE.jsonl`, or if plain text is meant, set "
+    "data.columns.text=text."
+)
 
 
 @dataclass(frozen=True)
@@ -292,15 +297,15 @@ def _is_generated(row: Keys) -> bool:
 def _generated(row: Keys, fields: Fields) -> None:
     """A line of `sapwood generate`, whose `text` only repeats one of its completions."""
     row.accept("row", "text", "finish", "finishes", "score_parts", "turns", "tool_errors")
-    fields.withdraw("text")
     if "text" not in row:
         raise Unusable("sapwood generate could not answer its prompt")
-    if "prompt" not in row or not _structure(row, "completions"):
-        raise RowError(
-            "it is an answer from sapwood generate without its prompt, and would be trained as plain text. Write the "
-            "file again with `sapwood generate data=PROMPTS output=FILE.jsonl`, or if plain text is meant, set "
-            "data.columns.text=text."
-        )
+    if "prompt" not in row:
+        fields.withdraw("completions")
+        fields.ledger.warnings[PROMPTLESS] = None
+        return
+    fields.withdraw("text")
+    if not _structure(row, "completions"):
+        raise RowError("'completions' is not the list that sapwood generate wrote. Restore it, or remove the row.")
     if "scores" not in row:
         fields.withdraw("completions")
         fields.give("completion", "completions", as_list(row.get("completions"), "completions")[0])

@@ -85,7 +85,7 @@ class RolloutWorker:
         self._served = served = ServedPolicy(policy, context.setup) if settings.server else None
         self._queue = RolloutQueue(context, served, self._play_at) if served and settings.max_staleness else None
         self._player = Player(config, data.renderer, data.max_length) if settings.has_episodes else None
-        self._has_scores = bool(rewards or (self._player and self._player.reward_name))
+        self._has_scores = bool(rewards or (self._player and self._player.gives_rewards))
         if not (self._has_scores or keeps_unscored):
             self.close()
             raise SapwoodError(
