@@ -36,11 +36,24 @@ def test_a_sweep_trains_each_combination_as_it_would_alone_and_resumes(train, tm
     assert page.report([sweep.output], None).read_bytes() == written
     resumed = next(each for each in sweep.runs if each.output.name == names[1])
     runs.assert_same(resumed, train(QUICK, {"train": {"learning_rate": 1e-2}}, output="alone"))
+    with pytest.raises(SapwoodError, match="is a sweep"):
+        train({"model": str(sweep.output)}, output="next")
     with pytest.raises(SapwoodError, match="alone holds a single run"):
         train(QUICK, rates, output="alone")
     with pytest.raises(SapwoodError, match=r"learning_rate=0.001: .* Changed: method.beta"):
         train(QUICK, {"train": {"learning_rate": [0.5, 1e-3]}, "method": {"beta": 1}})
     assert len(list(sweep.output.glob("*/status.json"))) == 2
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_system_prompts_are_ranked_by_the_answers_though_their_tokens_differ(method, train, tmp_path, capsys):
+    rows = steps.questions(6)
+    asked = {"method": method, "data": {"train": rows[:2], "eval": rows[2:4]}, "reward": steps.varied}
+    asked |= {"rollout": {"max_new_tokens": 2}, "train": {"steps": 1}}
+    sweep = train(asked, {"sweep": {"data.system": ["Be brief.", "Say it all."]}})
+    assert "By eval reward on the same 2 rows" in capsys.readouterr().err
+    other = train(asked, {"data": {"eval": rows[4:]}}, output="other")
+    assert "different eval rows" in Page(page.report([sweep.output, other.output], tmp_path / "all.html")).text
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def test_a_methods_keys_are_all_listed_and_typing_a_default_changes_nothing(name
     listed = dict(re.findall(r"^  method\.(\w+)=(.*)$", helped(f"method={name}"), re.MULTILINE))
     assert listed.keys() == METHODS[name].model_fields.keys() - {"name"}
     required = {"latent_sft": {"stage": 1}, "distill": {"teacher": "org/teacher"}}.get(name, {})
+    assert {key for key, default in listed.items() if default == "REQUIRED"} == required.keys()
 
     def method(values):
         return from_arguments([f"method={name}", "model=m", "data=d", *(f"method.{k}={v}" for k, v in values.items())])

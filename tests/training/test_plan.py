@@ -74,6 +74,19 @@ def test_rl_counts_its_reference_its_kv_cache_and_a_reward_model(large):
     assert found.kv_cache_bytes == pytest.approx(4 * 4 * 1000 * 32 * 2 * 8 * 128 * 2, rel=0.02)
 
 
+def test_a_judge_counts_unless_a_server_runs_it(large):
+    def judged(**more):
+        return plan_of(large, GRPO, {"reward": {"name": "llm_judge", "options": {"model": large["model"], **more}}})
+
+    assert judged().parts["reward models"] == 2 * WEIGHTS
+    assert "reward models" not in judged(url="http://127.0.0.1/v1").parts
+
+
+def test_an_8_bit_optimiser_keeps_the_embeddings_state_in_32(large):
+    found, tables = plan_of(large, {"data": steps.pairs(10), "train.optimizer": "adamw_8bit"}), 2 * 128256 * 4096
+    assert found.parts["optimiser state"] == 8 * tables + 2 * (WEIGHTS - tables)
+
+
 def test_a_sharded_model_is_whole_while_it_samples_unless_a_server_does(large):
     sharded = {"adapter": "lora", "parallel": {"shard": 8}, "train": {"activation_checkpointing": True}}
     local, served = (plan_of(large, GRPO, sharded, each) for each in ({}, {"rollout": {"server": "http://127.0.0.1"}}))

@@ -1,6 +1,6 @@
 """The settings of learning from a teacher: for `distill`, and for a teacher's term in an RL loss."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
@@ -16,7 +16,7 @@ LOADING_KEYS = ("teacher_revision", "teacher_precision", "teacher_quantization")
 
 class TeacherSettings(Section):
     teacher: Location | None = None
-    """A model or run with the same tokenizer, a server's address, or `self` for the starting model."""
+    """Adds the divergence from this teacher to the loss. It is named as for `distill`."""
     teacher_revision: Name | None = None
     """The branch, tag or commit of a teacher on the Hub."""
     teacher_precision: Literal["fp32", "bf16"] | None = None
@@ -78,10 +78,18 @@ class TeacherTerm(TeacherSettings):
 
 
 class Distillation(TeacherSettings):
+    teacher: Location | None
+    """A model or run with the same tokenizer, a server's address, or `self` for the starting model."""
     on_policy: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The share of examples that the student samples. The others train on the rows' own completions."""
     temperature: PositiveFloat = 1.0
     """Divides both models' logits in the divergence. Sampling has `rollout.temperature`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _teacher_is_asked_for_later(cls, settings: Any) -> Any:
+        """By `check_teaching`, since `sapwood eval` reads rows as this method does and needs no teacher."""
+        return {"teacher": None, **settings} if isinstance(settings, dict) else settings
 
     @model_validator(mode="after")
     def _server_is_enough(self) -> Self:
@@ -111,7 +119,7 @@ def check_teaching(method: Section, data: DataSettings, rollout: RolloutSettings
     if is_privileged and rollout.has_episodes:
         raise ValueError("data.teacher_prompt cannot reach the prompts that an episode makes as it runs. Remove it")
     if method.has_served_teacher:
-        if not samples_all or getattr(method, "replay", ()):
+        if not samples_all or getattr(method, "replay", None):
             raise ValueError(
                 "A teacher's server scores only the sampled tokens, so the student must sample every completion. "
                 "To train on the rows' own, name the model itself as method.teacher"

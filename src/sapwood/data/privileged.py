@@ -49,8 +49,9 @@ def _privileged(record: Record, fields: Fields, template: str) -> Record:
     parts: list[Content] = [record.prompt, *record.completions]
     for place, chat in reversed(list(enumerate(parts))):
         if isinstance(chat, list) and (asked := [i for i, message in enumerate(chat) if message["role"] == "user"]):
-            last = chat[asked[-1]]
-            parts[place] = [*chat[: asked[-1]], {**last, "content": around(last["content"])}, *chat[asked[-1] + 1 :]]
+            last = chat[asked[-1]].copy()
+            last["content"] = around(last["content"])
+            parts[place] = [*chat[: asked[-1]], last, *chat[asked[-1] + 1 :]]
             return replace(record, prompt=parts[0], completions=tuple(parts[1:]))
     raise RowError(f"it has no message of the user's for {TEACHER_PROMPT} to go around. Give its prompt as text.")
 

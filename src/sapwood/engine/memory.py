@@ -174,7 +174,7 @@ class HeldMemory:
         parts = {
             WEIGHTS: share * (stored - adapter) + adapter + masters,
             GRADIENTS: trained_share * 4 * weights.trained,
-            OPTIMIZER: trained_share * moment_bytes(config) * weights.trained,
+            OPTIMIZER: trained_share * moment_bytes(config, weights),
         }
         parts["critic"] = sum(parts.values()) * (method.trained_models - 1 if method else 0)
         if config.teacher is config.model or (method and method.keeps_reference):
@@ -197,9 +197,10 @@ class HeldMemory:
         )
 
 
-def moment_bytes(config: Config) -> int:
-    """What AdamW keeps for each trained weight."""
-    return 2 if config.train.optimizer.endswith("8bit") else 8
+def moment_bytes(config: Config, weights: Weights) -> int:
+    """AdamW's two moments for the trained weights. Those of the embeddings are never in 8 bits."""
+    small = weights.trained - weights.tables if config.train.optimizer.endswith("8bit") else 0
+    return 2 * small + 8 * (weights.trained - small)
 
 
 def device_memory(placement: Placement) -> int:

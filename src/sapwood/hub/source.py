@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sapwood.config.model import ModelSettings
 from sapwood.config.overrides import deep_merge
+from sapwood.config.sweep import SWEEP_FILE
 from sapwood.errors import SapwoodError
 from sapwood.hub.fetch import fetch
 from sapwood.hub.repository import Repository, find
@@ -151,6 +152,8 @@ def locate(name: str, revision: str | None = None) -> Place:
             return Place(str(folder))
     if (path / "config.yaml").is_file():
         raise SapwoodError(f"The run {name} has no model yet. Let it finish, or name another model.")
+    if (path / SWEEP_FILE).is_file():
+        raise SapwoodError(f"{name} is a sweep. Name one of the runs in it, which its report.html ranks.")
     if path.exists():
         raise SapwoodError(f"{name} is not a model's folder: it has no config.json. Name a model or a run.")
     raise SapwoodError(f"The model folder {name} does not exist. Check the path.")

@@ -34,6 +34,7 @@ class Weights:
     largest: int = 0  # of the trained tensors
     layers: tuple[int, ...] = ()
     width: int = 0
+    tables: int = 0  # those trained that are in the embeddings or the head
 
     @classmethod
     def of(cls, model: PreTrainedModel, quantization: str | None = None) -> "Weights":
@@ -44,6 +45,8 @@ class Weights:
         for module in nn.ModuleList(layers).modules() if quantization in BITS else ():
             if isinstance(module, nn.Linear) and not module.weight.requires_grad:
                 stored += module.weight.numel() * BITS[str(quantization)] / 8 - module.weight.nbytes
+        embedding = model.get_input_embeddings()  # whose `weight` an adapter's wrapper would compute
+        tables = nn.ModuleList(filter(None, (embedding, model.get_output_embeddings())))
         return cls(
             sum(weight.numel() for weight in weights),
             stored,
@@ -52,7 +55,8 @@ class Weights:
             bool(trained) and not hasattr(model, "peft_config"),
             max((weight.numel() for weight in trained), default=0),
             tuple(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
-            model.get_input_embeddings().weight.shape[1],
+            max(embedding.parameters(), key=torch.numel).shape[-1],
+            sum(weight.numel() for weight in tables.parameters() if weight.requires_grad),
         )
 
     @classmethod

@@ -17,7 +17,11 @@ TAUGHT = ("teacher", "teacher_revision", "teacher_precision", "teacher_quantizat
 DIVERGENCE = ("divergence", "jsd_beta", "temperature", "on_policy")
 OWN = ("data.teacher_prompt", *(f"method.{key}" for key in ("name", "loss", *TAUGHT, *DIVERGENCE)))
 REWARDED = ("reward", "rollout.environment", "rollout.agent")
-MEANING = {"reward": REWARDED, "reward_accuracy": RELATIVE, "balanced_accuracy": RELATIVE, "loss": OWN}
+GRADED = ("data.columns", "eval.column", "eval.json_schema")
+# These judge a model's own answers, so they compare under any tokenizer, template and system prompt.
+OF_ANSWERS = {"reward": REWARDED, **dict.fromkeys(("class_accuracy", "tool_call_accuracy", "json_accuracy"), GRADED)}
+OF_ANSWERS |= dict.fromkeys(("valid_schema", "valid_json", "exact_match", "f1", "rougeL"), GRADED)
+MEANING = OF_ANSWERS | {"reward_accuracy": RELATIVE, "balanced_accuracy": RELATIVE, "loss": OWN}
 ELSEWHERE = "To compare two of them, run `sapwood eval model=RUN eval.baseline=OTHER data=ROWS`."
 NOISE, TWIN = "within noise", "another seed"
 
@@ -56,14 +60,16 @@ def ranking(runs: Sequence[History], names: Sequence[str]) -> Ranking:
     if len(latest) < 2:
         lacking = [name for index, name in enumerate(names) if index not in latest]
         return _unranked(runs, f"There are no figures for each eval row of {_several(lacking)}.")
-    if len({(each.key, len(each.rows)) for each in latest.values()}) > 1:
-        is_split = len({run.setting("train.seed") for run in runs if run.setting("data.eval_fraction")}) > 1
-        cause = " Each train.seed holds out other rows, unless data.eval names them." * is_split
-        return _unranked(runs, f"They were measured on different eval rows, or on different tokens of them.{cause}")
+    has_same_tokens = len({(each.key, len(each.rows)) for each in latest.values()}) == 1
+    if not has_same_tokens and len({(each.asked or each.key, len(each.rows)) for each in latest.values()}) > 1:
+        cause = "Other models or prompts can be ranked on the same rows, with a reward or eval.metrics."
+        if len({run.setting("train.seed") for run in runs if run.setting("data.eval_fraction")}) > 1:
+            cause = "Each train.seed holds out other rows, unless data.eval names them."
+        return _unranked(runs, f"They were measured on different eval rows, or on different tokens of them. {cause}")
     tables = {index: [_with_accuracy(row) for row in each.rows] for index, each in latest.items()}
     figures = {index: means(table) for index, table in tables.items()}
-    metric = next((name for name in JUDGED if _compares(name, runs, figures)), None)
-    if metric is None:
+    candidates = JUDGED if has_same_tokens else OF_ANSWERS
+    if (metric := next((name for name in candidates if _compares(name, runs, figures)), None)) is None:
         return _unranked(runs, "They have no eval figure that means the same in all of them.")
     values = _best_first(metric, {index: each[metric] for index, each in figures.items()})
     leader, *others = values

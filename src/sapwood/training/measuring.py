@@ -53,7 +53,7 @@ class Evaluator:
         # A mix may repeat a row, which is no further evidence.
         units = dict(zip(self.data.eval.units.tolist(), rows, strict=True))
         rows = [figures | by_unit.get(unit, {}) for unit, figures in units.items()]
-        return Eval(line, self._key, rows, self._groups, confusion), samples
+        return Eval(line, self._key, rows, self._groups, confusion, self._asked), samples
 
     @cached_property
     def _groups(self) -> list[int]:
@@ -67,3 +67,10 @@ class Evaluator:
             for each in self.data.eval
         )
         return digest(*keys)
+
+    @cached_property
+    def _asked(self) -> str:
+        if not (self.completions or self.data.kind == "prompts"):
+            return ""
+        examples = [each.example for each in self.completions.questions] if self.completions else self.data.eval
+        return digest(*(ascii(each.columns) for each in examples))

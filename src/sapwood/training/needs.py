@@ -26,7 +26,7 @@ def disk_needed(config: Config, weights: Weights, batches: Batches) -> int:
     written = -(-batches.steps // int(every)) if every else 0
     best = int(train.keep_best is not None)
     kept = min(written, train.keep_checkpoints or written) + best
-    checkpoint = models * (4 + moment_bytes(config)) * weights.trained
+    checkpoint = models * (4 * weights.trained + moment_bytes(config, weights))
     model = 4 * (weights.count if weights.is_full else weights.trained)
     # The oldest checkpoint goes only once the newest is whole.
     return max(min(kept + 1, written + 2 * best) * checkpoint, kept * checkpoint + (1 + best) * model)

@@ -3,6 +3,7 @@
 The estimate is `engine.memory`'s, by which a run chooses its packs and its shards. Here it is made on a skeleton.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, product
@@ -33,6 +34,8 @@ from sapwood.training.batches import Batches
 from sapwood.training.settings import check_trainable, output_folder
 from sapwood.trees.packing import Pack, deal_trees, group_packed, group_padded
 from sapwood.trees.tree import Branch, Tree, distinct_tokens
+
+logger = logging.getLogger(__name__)
 
 SAMPLED_STEPS = 64  # of a longer run, whose tokens are then an estimate
 # What a process on a CPU holds besides tensors, and how much more than their size its heap takes for activations.
@@ -79,7 +82,9 @@ def plan(config: PlanConfig) -> Plan:
     check_trainable(config)
     if resolve(config.model).settings.quantization and not adapter_type(resolve(config.model), config.adapter):
         raise SapwoodError("Quantised weights cannot be trained. Add adapter=lora, or remove model.quantization.")
-    planner = _Planner(config, prepare_data(config))
+    planner = _Planner(config, data := prepare_data(config))
+    if "images" in data.used:
+        logger.warning("The vision encoder's activations are left out, so the run will need more than this.")
     given, least = planner.estimate(config, planner.memory), planner.least(config)
     fits, tight, weights = given.peak <= planner.memory, least > SAFE_SHARE * planner.memory, given.held.weights
     remedies = planner.remedies(config, weights.is_full) if tight or not fits else ()
@@ -242,8 +247,10 @@ class _Planner:
         return self._models[key]
 
     def _reward_models(self, config: Config, placement: Placement) -> Iterator[float]:
-        for name in (reward.name for reward in config.reward):
-            if isinstance(name, str) and name not in BUILT_INS and ":" not in name:
+        for name, options in ((reward.name, reward.options) for reward in config.reward):
+            if name == "llm_judge" and not options["url"]:
+                yield Weights.frozen(ModelSettings(**options["model"]), placement.dtype).stored
+            elif isinstance(name, str) and name not in BUILT_INS and ":" not in name:
                 yield Weights.frozen(ModelSettings(name=name), placement.dtype).stored
 
     def _new_tokens(self, config: Config, prompt: Branch) -> int:

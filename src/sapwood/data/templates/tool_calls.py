@@ -135,7 +135,7 @@ class ResponseParser:
                 response.content = _before_calls(response.content, syntax).rstrip()
         return response
 
-    def _decode(self, ids: Sequence[int]) -> str:
+    def _decode(self, ids: Prompt) -> str:
         """Without the stop token, or any special token that is no part of reasoning or calls."""
         ids = ids[: len(ids) - (ids[-1] in self._renderer.stop_ids)] if len(ids) else ids
         return str(self._backend.decode([int(i) for i in ids if i not in self._hidden], skip_special_tokens=False))
