@@ -302,6 +302,8 @@ def test_mistakes_in_calls_are_named(tiny_model, tmp_path):
     trees = [client.render(ROWS[0])]
     mistakes = {
         "Make one with client.render": lambda: client.forward(ROWS),
+        "Item 0 is a dict": lambda: client.forward(ROWS[0]),
+        "Item 0 is a NoneType": lambda: client.forward(None),
         "Pass its .tree": lambda: client.forward(client.sample([QUESTION], max_new_tokens=1)[0]),
         "one flat list": lambda: client.forward(client.sample([QUESTION], max_new_tokens=1)),
         "outside this model's vocabulary": lambda: client.forward([Tree((Branch.completion([1], [VOCABULARY]),))]),

@@ -1,6 +1,6 @@
 """Checks what a user's own loop hands the client."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sapwood.config.rollout import RolloutSettings
@@ -37,8 +37,9 @@ REMEDIES: dict[type, str] = {  # for what is given in place of a tree
 }
 
 
-def checked_trees(given: Tree | Iterable[Any], vocabulary: int) -> list[Tree]:
-    trees = [given] if isinstance(given, Tree) else list(given)
+def checked_trees(given: Any, vocabulary: int) -> list[Tree]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, Tree | str | Mapping)
+    trees = list(given) if is_many else [given]
     for index, tree in enumerate(trees):
         if not isinstance(tree, Tree):
             remedy = REMEDIES.get(type(tree), "Make one with client.render(row)")

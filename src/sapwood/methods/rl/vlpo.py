@@ -13,9 +13,9 @@ from sapwood.errors import SapwoodError
 from sapwood.hub.latent_record import LatentRecord
 from sapwood.methods.base import Context, StepPlan
 from sapwood.methods.latent.lineage import check_stage
+from sapwood.methods.rl.outcomes import mean_of
 from sapwood.methods.rl.policy_gradient import PolicyGradient
 from sapwood.methods.rl.rollouts import Rollout
-from sapwood.methods.rl.worker import mean_of
 from sapwood.runtime.hashing import digest
 from sapwood.trees.visibility import Rules
 

@@ -17,7 +17,6 @@ from sapwood.episodes.player import Player, Task, check_failures
 from sapwood.errors import SapwoodError
 from sapwood.methods.base import Context
 from sapwood.methods.rl.outcomes import Group, Outcome, describe, sample_lines, staleness
-from sapwood.methods.rl.outcomes import mean_of as mean_of
 from sapwood.methods.rl.queue import Place, RolloutQueue
 from sapwood.methods.rl.rollouts import Rollout
 from sapwood.models.load import load_classifier
