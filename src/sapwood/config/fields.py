@@ -46,7 +46,8 @@ def meaning_of(field: FieldInfo) -> str:
     """One paragraph, which ends with any choices."""
     literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
     choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
-    return " ".join((field.description or "").split()) + f" One of {', '.join(choices)}." * bool(choices)
+    meaning = " ".join((field.description or "").split())
+    return meaning + f" One of {', '.join(choices)}." * any(choice not in meaning for choice in choices)
 
 
 def _within(kind: Any, name: str) -> list[Any]:

@@ -74,10 +74,13 @@ def _method_table() -> Iterator[str]:
     for name, settings in METHODS.items():
         for key, field in settings.model_fields.items():
             users.setdefault(_cells(key, field), []).append(name)
-    rl = ", ".join(name for name, settings in METHODS.items() if issubclass(settings, PolicyGradientSettings))
-    yield f"## `method`\n\nRL stands for {rl}.\n\n| Key | Default | Meaning | Methods |\n|---|---|---|---|"
+    rl = [name for name, settings in METHODS.items() if issubclass(settings, PolicyGradientSettings)]
+    yield f"## `method`\n\nRL stands for {', '.join(rl)}.\n\n| Key | Default | Meaning | Methods |\n|---|---|---|---|"
     for cells, names in users.items():
-        listed = ", ".join(names).replace(rl, "RL")
+        listed, others = ", ".join(names), [name for name in rl if name not in names]
+        if len(others) <= 3:
+            most = f"RL but {', '.join(others)}" if others else "RL"
+            listed = ", ".join([*(name for name in names if name not in rl), most])
         yield f"| {cells} | {'all' if len(names) == len(METHODS) else listed} |"
     yield ""
 
