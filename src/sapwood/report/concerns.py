@@ -125,7 +125,7 @@ def _no_signal(curves: Curves) -> Iterator[Concern]:
 
 def _truncation(run: History) -> Iterator[Concern]:
     if (truncated := run.curves["truncated"] or run.curves[f"{EVAL_PREFIX}truncated"]) and truncated.end > 0.5:
-        reward = ", or reward completions that stop" * (run.setting("method.name") != "distill")
+        reward = ", or reward completions that stop" * bool(run.curves["no_signal"])  # which only RL logs
         yield Concern(
             "Most completions are truncated",
             f"{truncated.end:.0%} of the latest completions reached the limit before they stopped. "
