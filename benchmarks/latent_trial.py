@@ -7,8 +7,8 @@ it runs the three stages, VLPO, and plain SFT on the same rows' words for the CP
 It then prints the share of held-out questions that each model answers right, greedily. Started again, it goes on
 where it stopped. `--share 0.02` cuts the rows and the steps down, to try the script out.
 
-The task, the held-out questions and the small model's settings were fixed before any model was scored, but for the
-steps of stage 2 and VLPO's steps and rate, which were then chosen by training curves. SmolVLM's are not tuned.
+The task, the held-out questions and the small model's settings were fixed before any model was scored, but for
+VLPO's steps and rate, which were then chosen by its training reward. SmolVLM's settings are not tuned.
 """
 
 import argparse
@@ -47,7 +47,7 @@ class Recipe:
 
 
 RECIPES = {
-    "small": Recipe(None, 3000, 16, 5e-3, (150, 400, 900), 300, 3e-4),
+    "small": Recipe(None, 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
     "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", 600, 4, 1e-3, (150, 150, 300), 8, 2e-5),
 }
 TEMPLATE = (
