@@ -152,6 +152,7 @@ def test_a_log_that_cannot_be_trusted_is_refused(change, message, tiny_model):
         ({"method.offline": True}, "would ignore reward"),
         ({"method.expert_rows": 2}, "expert names no rows"),
         ({"method.replay_groups": 2}, "replay names no rows"),
+        ({"method.replay": "log.jsonl", "method.mask_truncated": True}, "however they ended"),
         ({"rollout.server": "http://a:1", "rollout.cache_tokens": 9}, "rollout.server samples"),
     ],
 )

@@ -4,12 +4,14 @@ import json
 import threading
 import time
 from collections import Counter
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import sapwood
+from sapwood.client import served as served_policy
 from sapwood.errors import SapwoodError
 from sapwood.methods.rl.worker import RolloutWorker
 from tests.support import steps
@@ -53,6 +55,29 @@ def test_only_the_adapter_is_sent(train, tiny_model):
         assert "/update_weights" not in proxy.paths
         assert not (run.output / ".served").exists()
         train(on(url), {"train": {"steps": 1}}, output="full")  # which must first unload what that run left
+        with pytest.raises(SapwoodError, match=r"changed the weights of .* the adapter's base"):
+            train(LORA, on(url), output="on another base")
+
+
+def test_an_update_that_a_killed_run_left_open_is_finished_first(train, url, monkeypatch):
+    with as_vllm(url, monkeypatch) as proxy:
+        with monkeypatch.context() as patched, pytest.raises(Crash):
+            sent = served_policy.layers
+            patched.setattr(served_policy, "layers", lambda runner: chain(sent(runner), iter(crash, None)))
+            train(on(proxy.url))
+        assert column(train(on(proxy.url)), "step") == [1, 2, 3]
+    assert proxy.paths.count("/finish_weight_update") == proxy.paths.count("/start_weight_update") == 4
+
+
+@pytest.mark.parametrize(("status", "remedy"), [(404, "can read the run's output"), (500, "within --max-lora-rank")])
+def test_an_adapter_that_vllm_refuses_is_no_passing_fault(status, remedy, train, tiny_model):
+    def refuse(path, body):
+        return path == "/v1/load_lora_adapter" and (status, {"error": {"message": "No"}})
+
+    with served(tiny_model, TRAINABLE) as (_, url), Proxy(url, refuse) as proxy:
+        with pytest.raises(SapwoodError, match=remedy):
+            train(LORA, on(proxy.url))
+        assert proxy.paths.count("/v1/load_lora_adapter") == 1
 
 
 def test_two_sharded_processes_play_the_episodes_of_one_local_process(settings, url):
@@ -146,12 +171,16 @@ class Held(Game):
         return super().step(text)
 
 
-def test_a_long_episode_holds_up_no_step_and_is_owed_across_a_crash(train, url, monkeypatch):
+def test_a_long_episode_holds_up_no_step_and_is_owed_across_a_crash(train, url, monkeypatch, caplog):
     options = [game(count=12), on(url, environment=Held, max_staleness=4), {"reward": None, "data": {"shuffle": False}}]
     options += [{"train": {"steps": 6, "checkpoint_every": 2}}]
     after_step(monkeypatch, 3, crash)
     with pytest.raises(Crash):
         train(*options)
+    first = train(*options, callbacks=[lambda line: True]).output
+    fork = {"rollout": {"environment": Game}, "reward": None, "train": {"from": str(first), "steps": 4}}
+    train(game(count=12), fork, output="fork")
+    assert "ahead of their turn" in caplog.text
     run = train(*options, callbacks=[lambda line: line["step"] == 4 and Held.release.set()])
     trained = [line for line in samples(run) if not line["held_out"]]
     assert Counter(line["origin"] for line in trained) == dict.fromkeys({line["origin"] for line in trained}, 3)

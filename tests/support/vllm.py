@@ -113,6 +113,7 @@ def as_vllm(behind, monkeypatch):
             return 200, {"message": "Weight transfer initialized"}
         if path in ("/start_weight_update", "/finish_weight_update"):
             if state["is_open"] == (path == "/start_weight_update"):
+                proxy.violations.append(f"{path} failed, after which several workers answer out of step")
                 return 500, {"error": {"message": "out of order"}}
             state["is_open"] ^= True
         if path == "/update_weights":

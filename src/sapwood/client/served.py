@@ -23,7 +23,7 @@ from sapwood.errors import SapwoodError
 from sapwood.runtime.threads import in_thread
 from sapwood.sampling.remote import RemoteSampler, sampling_fields
 from sapwood.sampling.sampler import Sampler
-from sapwood.sampling.server import MARK, Server, ServerConfig
+from sapwood.sampling.server import FULL, MARK, OPEN, Server, ServerConfig, ServerError
 from sapwood.sampling.servers import LOOK_AGAIN, Servers
 from sapwood.trees.tree import Branch, Distribution
 
@@ -122,7 +122,7 @@ class ServedPolicy:
         """Brings up to date every server that can be reached, be it a step behind or just started."""
         if not self._on_first(self._find_behind):
             return
-        policy, name = self._policy, f"{self._run}{self._policy.step}"
+        policy, name = self._policy, f"{self._run}{self._policy.step}{'' if self._policy.adapter else FULL}"
         new = {address: met for address, met in self._each(self._meet).items() if met}
         self._met |= new
         steps = policy.step - self._start
@@ -131,7 +131,7 @@ class ServedPolicy:
         if trainer is not None and not (policy.step or policy.adapter):  # the weights to come would hide a wrong model
             self._compare(trainer, [address for address, met in new.items() if met.is_untouched], is_new=True)
         self._each(partial(self._pause, name))
-        self._send_adapter(name) if policy.adapter else self._send_weights()
+        self._send_adapter(name) if policy.adapter else self._send_weights(name)
         self._each(self._resume)
         if trainer is not None:
             self._compare(trainer, self._met, is_new=not policy.step)
@@ -171,24 +171,29 @@ class ServedPolicy:
                 "probability that those cut. At temperature 1, start it with --logprobs-mode raw_logprobs.",
                 server.address,
             )
+        name = await server.weights()
         if not self._policy.adapter:
             self._transfers[server] = await connect(server, config, self._policy.model)
-        return Met(server.model, config, not (await server.weights()).startswith(MARK))
+        elif name.startswith(MARK) and FULL in name:
+            raise ServerError(f"A run has changed the weights of {server.address}, the adapter's base. Start it again.")
+        return Met(server.model, config, not name.startswith(MARK))
 
     async def _pause(self, name: str, server: Server) -> None:
         """The name comes first, so that a server which a killed run has left half updated is known for one."""
-        await server.call("POST", "/update_weight_version", json={"new_version": name})
+        await server.name_weights(name)
         await server.call("POST", "/pause", params={"mode": "abort", "clear_cache": True})
         for adapter in await server.models():
             if adapter.startswith(MARK):
                 await server.call("POST", "/v1/unload_lora_adapter", json={"lora_name": adapter})
         server.model = (await server.models())[0]
 
-    def _send_weights(self) -> None:
+    def _send_weights(self, name: str) -> None:
+        self._each(lambda server: server.name_weights(name + OPEN))
         self._each(lambda server: server.call("POST", "/start_weight_update"))
         for layer in layers(self._policy.scorer.runner):
             self._each(lambda server: self._transfers[server].send(layer))  # noqa: B023 - it is called at once
         self._each(lambda server: server.call("POST", "/finish_weight_update"))
+        self._each(lambda server: server.name_weights(name))
 
     def _send_adapter(self, name: str) -> None:
         """vLLM takes an adapter only as a folder, and keeps what it has read from a path, so each has a new one."""

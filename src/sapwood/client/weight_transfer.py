@@ -4,7 +4,6 @@ import asyncio
 import re
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from itertools import groupby
@@ -21,7 +20,7 @@ from sapwood.engine.runner import ModelRunner
 from sapwood.errors import first_line
 from sapwood.models.identity import stored_tensors
 from sapwood.runtime.threads import in_thread
-from sapwood.sampling.server import Server, ServerConfig, ServerError, Unavailable
+from sapwood.sampling.server import OPEN, Server, ServerConfig, ServerError, Unavailable
 
 Layer = dict[str, Tensor]
 
@@ -88,7 +87,10 @@ class NCCLTransfer:
     async def join(self) -> None:
         """By NCCL's own id. vLLM's other way to meet, at a TCP store, passes that id as a pickle."""
         server = self._server
-        with suppress(Unavailable):  # vLLM starts no update while one that a killed run began is open
+        # vLLM starts no update while one that a killed run began is open. It must not be asked to finish any other,
+        # since a call that fails in several workers leaves their answers out of step.
+        if (name := await server.weights()).endswith(OPEN):
+            await server.name_weights(name.removesuffix(OPEN))
             await server.call("POST", "/finish_weight_update")
         size = 1 + (await server.read(WorldSize, "GET", "/get_world_size")).world_size
         unique_id = await asyncio.to_thread(self._new_id)

@@ -37,6 +37,8 @@ class OffPolicySettings(Section):
             rollout.refuse_changed("cache_tokens", "latent_slots", because="rollout.server samples")
         if is_logged:
             self.refuse_changed("replay", because="data holds logged rollouts already")
+        if getattr(self, "replay", ()):
+            self.refuse_changed("mask_truncated", because="replayed rollouts are trained however they ended")
 
     @model_validator(mode="after")
     def _off_policy_settings_take_effect(self) -> Self:

@@ -19,7 +19,7 @@ from sapwood.sampling.server import Choice, Server, ServerError, Unavailable
 from sapwood.sampling.servers import Servers
 from sapwood.trees.tree import Distribution
 
-BAN = -100  # the lowest bias that vLLM puts on a logit
+BAN, MOST_BANNED = -100, 1024  # the lowest bias that vLLM puts on a logit, and the most logits that it biases
 MOST_STOPS = 4  # strings that vLLM takes. A completion is cut at any other once it has come.
 
 
@@ -51,6 +51,12 @@ class RemoteSampler(Sampler):
     def __init__(
         self, servers: Servers, settings: RolloutSettings, renderer: Renderer, distribution: Distribution
     ) -> None:
+        if len(distribution.banned) > MOST_BANNED:
+            servers.close()
+            raise SapwoodError(
+                f"This run must never sample {len(distribution.banned):,} of the model's tokens, and a server can "
+                f"leave out only {MOST_BANNED:,}. Remove rollout.server."
+            )
         self.servers, self.settings, self._distribution = servers, settings, distribution
         decode = partial(renderer.tokenizer.decode, clean_up_tokenization_spaces=False)
         self._vocabulary = Vocabulary(frozenset(renderer.stop_ids), decode, distribution.banned, None)

@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 Shape = TypeVar("Shape", bound=BaseModel)
 
 MARK = "sapwood-"  # starts the name of any weights that a run has sent
+FULL, OPEN = "-full", "-open"  # follow in that name if the model's own weights were replaced, and while they are
 TO_TRAIN = "Start vLLM with VLLM_SERVER_DEV_MODE=1, or `sapwood serve` with serve.trainable=true"
 MISSING_ROUTES = {
     "/v1/models": "Check the address",
-    "/v1/load_lora_adapter": "Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+    "/v1/load_lora_adapter": (
+        "Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, where it can read the run's output"
+    ),
 }
 
 
@@ -122,6 +125,8 @@ class Server:
         with suppress(ValueError, LookupError, TypeError):
             said = response.json()["error"]["message"]
         said = f"{route} gave {status}: {' '.join(str(said).split())[:400].rstrip('.')}"
+        if status == 500 and route == "/v1/load_lora_adapter":  # which is how vLLM refuses one
+            return ServerError(f"At the server {self.address}, {said}. It needs a plain LoRA, within --max-lora-rank.")
         # A server that has started again knows neither the adapter, nor the update that was under way.
         if status >= 500 or status in (408, 409, 429) or (status == 404 and route == "/v1/completions"):
             return Unavailable(said)
@@ -144,6 +149,9 @@ class Server:
     async def weights(self) -> str:
         """The name that its weights were given."""
         return (await self.read(WeightInfo, "GET", "/weight_info", timeout=self.patience)).weight_version
+
+    async def name_weights(self, name: str) -> None:
+        await self.call("POST", "/update_weight_version", json={"new_version": name})
 
     async def complete(self, prompt: list[int] | str, **sampling: Any) -> Choice:
         body = {"model": self.model, "prompt": prompt, "logprobs": 0, "return_token_ids": True, **sampling}

@@ -1,5 +1,6 @@
 """Collects a step's rollouts: samples completions or plays episodes, and has the rewards score them."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ from sapwood.rewards.model import RewardModelFunction
 from sapwood.runtime.hashing import derive
 from sapwood.sampling.completions import Request
 from sapwood.sampling.sampler import Sampler
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -125,8 +128,15 @@ class RolloutWorker:
         return {"queue": self._queue.state(self._policy.step)} if self._queue else {}
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        saved = state.get("queue", {})
         if self._queue:
-            self._queue.restore(state.get("queue", {}))
+            self._queue.restore(saved)
+        elif late := sum(step <= self._context.start for step, _ in saved.get("owed", ())):
+            logger.warning(
+                "The forked run had trained %d prompts ahead of their turn, in place of slower ones. With no "
+                "rollout.max_staleness, those are trained again and the slower ones are not.",
+                late,
+            )
 
     def close(self) -> None:
         if self._player:
