@@ -1,4 +1,5 @@
 # This model knows how to call a calculator. It is rewarded for being right, and then for being brief.
+# A right answer scores just under 1, so give `sapwood eval` eval.success=0.5.
 method: grpo
 model: ibm-granite/granite-4.0-350m
 adapter: lora

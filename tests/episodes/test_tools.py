@@ -180,6 +180,10 @@ def dead_server():
         raise RuntimeError("The client could not connect") from error
 
 
+def dead_server_in_a_task():
+    raise ExceptionGroup("tasks", [ValueError(), httpx.RemoteProtocolError("Server disconnected")])
+
+
 def hides_a_refusal(row, base_url):
     with httpx.Client(base_url=base_url, trust_env=False) as client:
         for role in ("user", "narrator"):
@@ -203,6 +207,8 @@ def environment(**methods):
     [
         ({"tools": tool(dead_server)}, "The tool act raised RuntimeError: The client could not connect"),
         ({"tools": tool(lambda: signal.signal(signal.SIGALRM, print))}, "Each episode has its own thread"),
+        ({"tools": tool(dead_server_in_a_task)}, "The tool act raised ExceptionGroup"),
+        (environment(step=lambda self, text: ("seen", False, 0.5)), "not (observation, reward, done)"),
         (environment(reset=lambda self: ("seen", {})), "Env.reset returned ('seen', {}), and not text"),
         (environment(reset=raising(KeyError("key"))), "Env.reset raised KeyError"),
         (environment(step=raising(asyncio.CancelledError())), "Env.step raised CancelledError"),
@@ -221,6 +227,27 @@ def test_what_the_set_up_gets_wrong_is_never_scored(rollout, cause, model):
         episodes = player.play([Task(examples[0], 0, 0)], Scripted(call("act")))
         assert cause in episodes[0].failure and episodes[0].line()["finish"] == "failed"
         assert player.score(None, examples, episodes).totals == [None]
+
+
+def test_what_an_agent_swallows_or_raises_past_a_limit_is_named(model, caplog):
+    def agent(row, base_url):
+        with httpx.Client(base_url=base_url, trust_env=False) as client:
+            asked = {"model": "any", "messages": [{"role": "user", "content": "Hi"}]}
+            for more in ({"response_format": {"type": "json_object"}}, {}, {}):
+                client.post("chat/completions", json=asked | more)
+        return row["typo"]
+
+    (episode,) = play(model, Scripted("Hello."), {"agent": agent, "max_turns": 1})
+    assert (episode.finish, episode.reward) == ("turns", None)
+    assert "refused: Sapwood does not support response_format" in caplog.text
+    assert f"raised KeyError (at {__file__}" in caplog.text
+
+
+def test_concurrency_caps_the_instances_unless_a_reward_needs_them(model):
+    made = []
+    rollout = environment(__init__=lambda self: made.append(self)) | {"concurrency": 2}
+    play(model, Scripted("Done."), rollout, [{"prompt": "Go."}] * 6, reward=lambda completions: [0] * len(completions))
+    assert len(made) == 2
 
 
 def test_limits_on_turns_and_tokens(model):

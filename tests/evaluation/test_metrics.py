@@ -281,6 +281,7 @@ def test_eval_and_generate_run_episodes(script, measure, sapwood):
     expected = {"success": 0.5, "pass@2": 0.5, "turns": 7 / 4, "tool_calls": 3 / 4, "tool_errors": 1 / 3, "failed": 0.2}
     assert among(values, expected) and all(map(math.isfinite, metrics["success"]["model"]["interval"]))
     assert [message["role"] for message in lines[0]["messages"]] == ["user", "assistant", "tool", "assistant"]
+    assert "at least 1 (eval.success)" in sapwood("eval", "data=rows.jsonl", shop, "rollout.concurrency=1").out
     lines = sapwood("generate", "data=rows.jsonl", shop, "n=2", "output=out.jsonl", "--json").lines
     assert [line.get("scores") for line in lines] == [[1, 1], [1, 1], [0, 0], [0, 0], None]
     assert (lines[0]["text"], lines[0]["turns"], lines[4]["finish"]) == ("Bye.", [2, 2], "failed")

@@ -1,9 +1,11 @@
 """`sapwood serve` through the official client, held to plain transformers."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from operator import attrgetter
 from urllib.parse import urlsplit
 
 import httpx
@@ -338,6 +340,13 @@ def test_a_run_with_an_adapter_is_served_in_float32_with_its_settings_as_default
     assert service.scorer.runner.model.dtype == torch.float32 and choice.token_ids == expected != untrained
     asked = {"model": {"name": str(run), "precision": "fp32"}, "prompt": CHAT[0]["content"], "rollout": rollout}
     assert sapwood.generate(asked)[0]["text"] == choice.message.content
+
+
+def test_a_default_stop_string_is_cut_as_a_requests_is(tiny_model):
+    with served(tiny_model, "serve.name=tiny", "rollout.stop=[e, a, o, t]") as (_, url), client_of(f"{url}/v1") as own:
+        for ask, text in ((complete, attrgetter("text")), (chat, attrgetter("message.content"))):
+            whole, cut = (text(ask(own, temperature=0, max_tokens=40, stop=s).choices[0]) for s in (["never"], None))
+            assert cut == re.split("[eaot]", whole)[0] != whole
 
 
 def test_an_image_is_taken_as_a_data_url_and_never_from_a_file(tmp_path):

@@ -1,6 +1,6 @@
 """An episode's calls to the model, which are sampled as the run says, counted and recorded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sapwood.config.rollout import RolloutSettings
@@ -47,12 +47,17 @@ class EpisodeChat(Chat):
             self._refusal = None
         return turn
 
+    @property
+    def default_stop(self) -> Sequence[str]:
+        return ()  # the run's strings are no request's, and stay in the text, as they do in training
+
     def hear_of_refusal(self, message: str, is_too_long: bool) -> None:
         """From the endpoint. An agent may swallow the error, and give a reward that the model did not earn."""
         if is_too_long:
             self.limit = self.limit or "length"
         else:
             self._refusal = f"The agent's last request was refused: {message}"
+            self.format.warn_once(f"A request of the agent's was refused: {message}")
 
     def _allowed(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """A call may end its completion sooner. It may not change the distribution, under which the loss is taken."""
@@ -82,7 +87,8 @@ class EpisodeChat(Chat):
         if len(calls) < len(jobs) and not episode.failure:
             self.format.warn_once("The agent hung up before a completion had ended. Such completions are not trained.")
         if not calls:
-            cause = "Its prompt leaves no room in data.max_length" if self.limit else "The agent never called the model"
+            cause = "The agent hung up on every call" if jobs else "The agent never called the model"
+            cause = "Its prompt leaves no room in data.max_length" if self.limit else cause
             episode.failure = episode.failure or cause
             return
         episode.completions = [call.completion for call in calls]

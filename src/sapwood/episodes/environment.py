@@ -65,7 +65,7 @@ class Environment:
 
     async def step(self, text: str) -> tuple[Any, float | None, bool]:
         result = await self._call("step", text)
-        if not (isinstance(result, tuple | list) and len(result) == 3):
+        if not (isinstance(result, tuple | list) and len(result) == 3) or isinstance(result[2], float):
             raise SetupFailure(
                 f"{self.name}.step returned {result!r:.60}, and not (observation, reward, done). "
                 "If it is a tool, annotate what it returns, as with -> str"

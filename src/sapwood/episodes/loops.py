@@ -1,7 +1,9 @@
 """How one episode goes: Sapwood's own loop over tools and an environment, or a user's agent."""
 
 import asyncio
+import inspect
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from sapwood.episodes.environment import Environment
 from sapwood.episodes.episode import Episode
 from sapwood.episodes.tools import Content, Tool, as_content, as_error, call_tool
 from sapwood.episodes.user_code import Raised, SetupFailure, Worker, as_reward
+from sapwood.runtime.functions import user_place
 from sapwood.sampling.chat import Call, LimitReached
 
 
@@ -95,15 +98,19 @@ async def run_agent(
             if len(chat.jobs) > calls or chat.is_waiting:
                 calls, since = len(chat.jobs), time.monotonic()
             elif time.monotonic() - since > seconds:
-                raise SetupFailure(f"{name} made no call for rollout.tool_timeout={seconds:g} seconds")
+                shared = ". Async agents share one event loop, so write one that blocks as a plain def"
+                hint = shared * inspect.iscoroutinefunction(agent)
+                raise SetupFailure(f"{name} made no call for rollout.tool_timeout={seconds:g} seconds{hint}")
         return as_reward(running.result(), name)
-    except Raised:
+    except Raised as raised:
         if not chat.limit:
             raise
         # It was refused a call, which is the model's doing.
+        place = user_place(traceback.extract_tb(raised.error.__traceback__))
         chat.format.warn_once(
-            f"{name} raised at an episode's limit on turns or tokens, and so gave no reward. Unless `reward` scores "
-            "them, such episodes are left out of training and of success rates. Catch status 400, and return a reward."
+            f"{name} raised {type(raised.error).__name__} (at {place}) once its episode had reached a limit on turns "
+            "or tokens, and so gave no reward. Unless `reward` scores them, such episodes are left out of training "
+            "and of success rates. Have it catch status 400, and return a reward."
         )
         return None
     finally:

@@ -30,6 +30,7 @@ from sapwood.episodes.scoring import score_episodes
 from sapwood.episodes.tools import Tool, by_name, schema_of
 from sapwood.episodes.user_code import SetupFailure, Worker
 from sapwood.errors import SapwoodError
+from sapwood.rewards.arguments import Signature
 from sapwood.rewards.combined import RewardResult, Rewards
 from sapwood.runtime.functions import load_function
 from sapwood.runtime.hashing import derive
@@ -67,6 +68,7 @@ class Player:
         self._tools = [Tool(schema_of(function), function) for function in functions]
         self._held: dict[int, Environment] = {}  # by their episodes' tickets, until the rewards have seen them
         self._tickets, self._has_rewards = count(), bool(config.reward)
+        self._holds = any(_takes_environments(reward.name) for reward in config.reward)
         self._room = asyncio.Semaphore(settings.concurrency)
         self._resources, self._loop = ExitStack(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sapwood-episodes", daemon=True)
@@ -159,7 +161,7 @@ class Player:
             episode.messages += map(_without_pixels, loop.observed)
         if episode.failure:  # its environment is not used again, as it may be stuck
             episode.finish, episode.failure, episode.reward = "failed", _at(task.example, episode.failure), None
-        elif environment and self._has_rewards:
+        elif environment and self._holds:
             episode.ticket = next(self._tickets)
             self._held[episode.ticket] = environment
         else:
@@ -270,6 +272,13 @@ def _load_agent(spec: str | Callable[..., Any]) -> Callable[..., Any]:
     except TypeError:
         raise SapwoodError(f"rollout.agent: {callable_name(agent)} must take (row, base_url). Change it.") from None
     return agent
+
+
+def _takes_environments(reward: str | Callable[..., Any]) -> bool:
+    if isinstance(reward, str) and ":" not in reward:  # a built-in, or a model
+        return False
+    signature = Signature.of(load_function(reward, "reward"))
+    return signature.takes_any or "environments" in signature.named
 
 
 def _at(example: Example, failure: str) -> str:

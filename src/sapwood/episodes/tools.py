@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
+import httpx
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from sapwood.config.episodes import EpisodeSettings
@@ -17,6 +18,8 @@ from sapwood.data.records import RowError
 from sapwood.data.vision import held
 from sapwood.episodes.user_code import Raised, SetupFailure, Worker
 from sapwood.errors import SapwoodError, first_line
+
+OUTAGES = (ConnectionError, socket.gaierror, httpx.RemoteProtocolError, TimeoutError, MemoryError)
 
 Content = str | list[dict[str, Any]]  # of a message: text, or parts of text and images
 
@@ -84,13 +87,13 @@ def as_error(cause: str, limit: int) -> str:
     return _cut(str({"error": cause}), limit)  # as TRL writes it, so that a model that was trained there knows it
 
 
-def _is_outage(error: BaseException | None) -> bool:
-    """HTTP clients raise errors of their own for a dead server, with the operating system's behind them."""
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return any(isinstance(each, ConnectionError | socket.gaierror | TimeoutError | MemoryError) for each in chain)
+def _is_outage(error: BaseException) -> bool:
+    """No argument explains a dead server. HTTP clients and task groups wrap its error in their own."""
+    related = [error]
+    for each in related:
+        inner = (each.__cause__ or each.__context__, *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()))
+        related += [found for found in inner if found and found not in related]
+    return any(isinstance(each, OUTAGES) for each in related)
 
 
 def as_parts(result: Any) -> list[dict[str, Any]] | None:

@@ -122,7 +122,8 @@ def evaluate(config: EvalConfig | TasksConfig, callback: Progress) -> Evaluation
     names = {role: subject.settings.name for role, subject in subjects.items()}
     deciding = [name for name in JUDGED if name != "loss" or not (baseline and baseline.has_other_vocabulary)]
     judged = _judged(ours, theirs or [], groups, ["win_rate"] * bool(judge) + deciding)
-    return Evaluation(names, len(rows), metrics, list(_lines(model, baseline)), judged)
+    success = config.eval.success if "success" in metrics else None
+    return Evaluation(names, len(rows), metrics, list(_lines(model, baseline)), judged, success)
 
 
 def _place(name: str) -> list[str]:

@@ -30,7 +30,7 @@ _SHARE = re.compile(
 JUDGED = {
     **dict.fromkeys(("reward", "win_rate", "class_accuracy", "tool_call_accuracy", "json_accuracy", "valid_schema"), 1),
     **dict.fromkeys(("valid_json", "balanced_accuracy", "reward_accuracy", "relative_accuracy", "accuracy"), 1),
-    **{"ranking_accuracy": 1, "text_loss": -1, "loss": -1, "exact_match": 1, "f1": 1, "rougeL": 1},
+    **{"ranking_accuracy": 1, "exact_match": 1, "f1": 1, "rougeL": 1, "text_loss": -1, "loss": -1},
 }
 
 Figures = dict[str, tuple[float, float]]
@@ -100,6 +100,7 @@ class Evaluation:
     metrics: dict[str, dict[str, Estimate]]
     lines: list[dict[str, Any]]  # one for each input row
     judged: tuple[str, Difference] | None = None  # with a baseline, the figure that decides between the two
+    success: float | None = None  # the least reward that counted as one
 
 
 def is_share(name: str) -> bool:

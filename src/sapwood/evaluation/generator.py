@@ -21,6 +21,8 @@ from sapwood.sampling.thinking import shuffled, zeroed
 
 logger = logging.getLogger(__name__)
 
+FEWEST_ROWS = 8  # in a round of episodes, so that one bad row is not most of it
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -88,7 +90,7 @@ class Generator:
     ) -> Iterator[list[Answer]]:
         """In rounds that each fill the batch, so that a long job has results, and holds few episodes, on its way."""
         n, total = self._n, len(questions) * self._n
-        rounds = min(len(questions), max(1, total // self._rollout.concurrency))
+        rounds = min(len(questions), max(1, min(total // self._rollout.concurrency, len(questions) // FEWEST_ROWS)))
 
         def report(before: int, done: int) -> None:
             callback.progress(task, before + done, total)

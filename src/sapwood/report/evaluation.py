@@ -27,6 +27,8 @@ def show(evaluation: Evaluation, *, stderr: bool) -> None:
         console.print(f"{role.capitalize()}: {printable(name)}", soft_wrap=True)
     console.print(f"Measured on {count(evaluation.rows, 'row')}, with 95% intervals.\n")
     console.print(table)
+    if evaluation.success is not None:
+        console.print(f"\nA success is a total reward of at least {evaluation.success:g} (eval.success).")
     if evaluation.judged:
         console.print(f"\n{_conclusion(Change.of(*evaluation.judged))}", soft_wrap=True)
 

@@ -153,6 +153,11 @@ class Chat:
         self._known: dict[str, Ids] = {}
         self._asked = Counter[str]()  # how many completions each prompt has had
 
+    @property
+    def default_stop(self) -> Sequence[str]:
+        """The stop strings of a request that names none."""
+        return self.settings.stop
+
     def submit(
         self,
         messages: Messages,

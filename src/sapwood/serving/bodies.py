@@ -1,5 +1,6 @@
 """The bodies of requests, with OpenAI's fields and some of vLLM's. Each is honoured, harmless, or refused by name."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -74,10 +75,11 @@ class Body(_Strict):
         keys = {"temperature", "top_p", "top_k", "repetition_penalty", "stop"}
         return self.model_dump(include=keys, exclude_unset=True)
 
-    @property
-    def cuts(self) -> list[str]:
+    def cuts(self, default: Sequence[str]) -> Sequence[str]:
         """The strings before which a completion's text ends."""
-        return [] if self.include_stop_str_in_output else self.stop
+        if self.include_stop_str_in_output:
+            return ()
+        return self.stop if "stop" in self.model_fields_set else default
 
 
 class ChatBody(Body):

@@ -69,7 +69,8 @@ class _Choice:
 
     def __init__(self, chat: Chat, body: ChatBody, turn: Turn, job: Job) -> None:
         self._chat, self._body, self._turn, self._job = chat, body, turn, job
-        self._content, self._reasoning = TextStream(body.cuts), TextStream(body.cuts)
+        cuts = body.cuts(chat.default_stop)
+        self._content, self._reasoning = TextStream(cuts), TextStream(cuts)
         self._sent = 0  # tokens
 
     def __call__(self, count: int | None) -> Json | None:

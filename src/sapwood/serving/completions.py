@@ -81,7 +81,7 @@ class _Choice:
         """`text`, `ids` and `scores` are the prompt's."""
         self._tokenizer, self._body, self._job = service.tokenizer, body, job
         self._given, self._prompt, self._scores = text, ids.tolist(), scores
-        self._stream = TextStream(body.cuts)
+        self._stream = TextStream(body.cuts(service.config.rollout.stop))
         self._sent = self._offset = 0  # tokens, and the characters in those that have been reported
 
     def __call__(self, count: int | None) -> Json | None:

@@ -66,14 +66,15 @@ class _Overhear:
     listeners: dict[str, Listener]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        listener, status = self.listeners.get(scope["path"].split("/")[1]), 200
+        listener, status = self.listeners.get(secret := scope["path"].split("/")[1]), 200
 
         async def telling(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             if listener and scope["method"] == "POST" and 400 <= status < 500 and message.get("body"):
                 error = json.loads(message["body"])["error"]
-                listener(error["message"], status == 413 or error["code"] == "context_length_exceeded")
+                is_too_long = status == 413 or error["code"] == "context_length_exceeded"
+                listener(error["message"].replace(f"/{secret}", ""), is_too_long)
             await send(message)
 
         await self.app(scope, receive, telling)
