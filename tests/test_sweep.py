@@ -88,3 +88,16 @@ def test_a_run_that_fails_does_not_stop_the_others(train, tmp_path, monkeypatch)
     with pytest.raises(SapwoodError, match=r"1 of the sweep's 2 runs failed.* In batch_size=3: The device ran out"):
         train({"method": "sft", "train": {"steps": 1, "batch_size": [3, 2]}})
     assert (tmp_path / "run/batch_size=2/model").is_dir() and (tmp_path / "run/report.html").is_file()
+
+
+def test_runs_between_which_a_file_was_edited_are_not_taken_to_differ_only_in_their_settings(train, tmp_path, capsys):
+    def sweep(rates, scale=1, first=0, **more):
+        (code := tmp_path / "own.py").write_text(f"def size(completions): return [{scale}] * len(completions)")
+        rows = steps.write_rows(tmp_path / "rows.jsonl", steps.questions(6)[first : first + 2])
+        given = {"method": "grpo", "data": {"train": rows, "eval": steps.questions(2)}, "reward": f"{code}:size"}
+        train(given, {"rollout": {"max_new_tokens": 1}, "train": {"steps": 1, "learning_rate": rates}}, **more)
+        return " ".join(capsys.readouterr().err.split())
+
+    assert "edited" not in sweep([1e-3, 2e-3])
+    assert "training rows differ too" in sweep([3e-3], first=2)
+    assert "cannot be ranked. The reward's code was edited" in sweep([4e-3], scale=10)

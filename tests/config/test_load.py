@@ -164,3 +164,9 @@ def test_yaml_past_a_limit_gets_one_message(text, words, tmp_path):
 def test_an_override_has_the_same_limit():
     with pytest.raises(SapwoodError, match="train: it is nested more than 50 deep"):
         from_arguments(["train=" + "[" * 5000])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_key_beside_several_rewards_is_for_none_of_them(order):
+    with pytest.raises(SapwoodError, match=r"reward\.weight does not say which of the 2 rewards"):
+        from_arguments(["method=grpo", *BASE, *["reward=[number,length]", "reward.weight=0.5"][::order]])

@@ -114,3 +114,10 @@ def test_a_file_sweeps_and_the_command_line_overrides_it(tmp_path):
 def test_a_mistake_is_named(arguments, words):
     with pytest.raises(SapwoodError, match=words):
         expand(arguments)
+
+
+def test_quoted_system_prompts_are_swept_and_other_brackets_and_quotes_are_text():
+    swept = expand("""'data.system=["Be brief.", "Be long."]'""")
+    assert [config.data.system for config in swept.values()] == ["Be brief.", "Be long."]
+    for text in ("[a] and [b]", '"Bob" is your name'):
+        assert from_arguments([*BASE.split(), f"data.system={text}"]).data.system == text

@@ -53,6 +53,17 @@ def test_precision_is_the_runs_unless_asked(trained, asked, dtype, train, export
     assert AutoModelForCausalLM.from_pretrained(export(run.output, precision=asked)).dtype == dtype
 
 
+def test_the_best_step_is_pointed_to_and_exported_as_the_run_had_it(train, export, caplog, capsys):
+    best = {"keep_best": "eval_loss", "best_is": "highest", "eval_every": 1}
+    run = train(FAST, {"model": {"precision": "bf16"}, "data": {"eval": steps.pairs(6)}, "train": best})
+    assert f"generate model={run.output}/best" in capsys.readouterr().err
+    export(run.output, to="last")
+    assert f"the best, export {run.output}/best" in caplog.text
+    folder = export(run.output / "best")
+    assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
+    assert "`dpo` for 1 step" in (folder / "README.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("family", "kind"), [("llama", "nf4"), ("gpt2", "nf4"), ("llama", "int8"), ("llama", "torchao_int8")]
 )

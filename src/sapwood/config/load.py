@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 STATUS_FILES = ("status.json", ".status.json.copy")  # beside a run's config.yaml, of which each holds a copy
 MOST_VALUES = 1_000_000
 TEXT_KEYS = {"output", "data.system", "push.branch"}  # taken as typed, since 2026-12-25, 007 or [a] is text there
+QUOTED = re.compile(r"""null|".*"|'.*'|\[\s*["'].*["']\s*\]""", re.DOTALL)  # but for these, of which the last is swept
 
 
 class _TooLarge(yaml.MarkedYAMLError):
@@ -134,10 +135,7 @@ def _parse_override(argument: str) -> dict[str, Any]:
     key, equals, text = argument.partition("=")
     if not equals or not all(key.split(".")) or key.startswith("-"):
         raise SapwoodError(f"Cannot read '{argument}'. Write settings as key=value, such as train.steps=100.")
-    value: Any = (
-        text if key in TEXT_KEYS and text != "null" and not text.startswith(("'", '"')) else _parse_value(key, text)
-    )
-    return nested(key, value)
+    return nested(key, text if key in TEXT_KEYS and not QUOTED.fullmatch(text) else _parse_value(key, text))
 
 
 def _parse_value(key: str, text: str) -> Any:

@@ -1,6 +1,7 @@
 """Lays settings over each other: short forms, dotted keys and nested sections."""
 
 from collections.abc import Mapping
+from itertools import permutations
 from typing import Any
 
 from sapwood.config.section import Section
@@ -19,7 +20,19 @@ INNER_SHORT_FORMS = {
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` laid over `base`, key by key. A short form changes only the field that it stands for."""
-    return deep_merge(_expand(undotted(base)), _expand(undotted(overrides)))
+    return _laid_over(undotted(base), undotted(overrides))
+
+
+def _laid_over(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    under, over = _expand(base), _expand(overrides)
+    for several, keys in permutations((under.get("reward"), over.get("reward"))):
+        if isinstance(several, list | tuple) and several and isinstance(keys, dict) and keys and "name" not in keys:
+            key = next(iter(keys))
+            raise SapwoodError(
+                f"reward.{key} does not say which of the {len(several)} rewards it is for. "
+                f'Give each its own, as in "reward=[{{name: A, {key}: ...}}, {{name: B}}]".'
+            )
+    return deep_merge(under, over)
 
 
 def undotted(settings: Mapping[Any, Any]) -> dict[str, Any]:
@@ -35,7 +48,7 @@ def undotted(settings: Mapping[Any, Any]) -> dict[str, Any]:
         else:
             plain[str(key)] = value
     for key, value in dotted:
-        plain = deep_merge(_expand(plain), _expand(nested(key, value)))
+        plain = _laid_over(plain, nested(key, value))
     return plain
 
 

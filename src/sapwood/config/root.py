@@ -91,6 +91,13 @@ class Config(Section):
         return self.method if isinstance(self.method, LatentSettings) else None
 
     @property
+    def rewarding(self) -> list[object]:
+        """Whatever the settings name that may give a reward."""
+        environment = self.rollout.environment
+        environments = environment.values() if isinstance(environment, dict) else [environment]
+        return [*(reward.name for reward in self.reward), *environments, self.rollout.agent]
+
+    @property
     def judges_completions(self) -> bool:
         """Whether completions for the eval rows are generated and measured."""
         return bool(self.reward or self.eval.metrics)

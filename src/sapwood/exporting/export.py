@@ -227,15 +227,28 @@ def _open(run: str) -> _Source:
         if config.method is not None:
             raise SapwoodError(f"{run} holds a training's settings, not its result. Export that run's folder.")
         return _Source(config, config.model_dump(mode="json", include={"model", "adapter"}), [])
+    if path.name in ("model", "best") and (path.parent / "status.json").is_file():
+        folder = RunFolder(path.parent)
+        if last := folder.step_in_best() if path.name == "best" else folder.status().finished and folder.status().steps:
+            return _trained(run, folder, last)
     if not ((path / "config.yaml").is_file() or (path / "status.json").is_file()):
         return _Source(GenerateConfig(model=run), {"model": {"name": run}}, [])
     if (path / "status.json").is_file() and not RunFolder(path).status().finished:
         raise SapwoodError(
             f"The run {run} has not finished. Resume it, or export {path / 'model'} if it has an earlier one."
         )
-    settings = read_file(path / "config.yaml")
+    source = _trained(run, folder := RunFolder(path), math.inf)
+    if (path / "status.json").is_file() and (best := folder.step_in_best()) not in (None, folder.status().steps):
+        logger.warning("This is the last step's model. For that of step %d, the best, export %s.", best, folder.best)
+    return source
+
+
+def _trained(name: str, folder: RunFolder, last: float) -> _Source:
+    """The model `name`, which a run made by the step `last`."""
+    settings = read_file(folder.path / "config.yaml")
     kept = {key: settings["model"][key] for key in ("precision", "trust_remote_code")}
-    return _Source(GenerateConfig(model={"name": run, **kept}), settings, RunFolder(path).metrics())
+    metrics = [line for line in folder.metrics() if line["step"] <= last]
+    return _Source(GenerateConfig(model={"name": name, **kept}), settings, metrics)
 
 
 def _reload(folder: Path, model: ModelSettings, placement: Placement, adapter_only: bool) -> PreTrainedModel:

@@ -142,6 +142,7 @@ class History:
     evals: Evals
     best: int | None  # the step whose model is in best/
     losses: Sequence[str]  # what its files have lost to damage
+    data: str = ""  # the fingerprint of its examples
     _passes: dict[int, Eval | None] = field(default_factory=dict, init=False)  # the latest that were read
 
     @classmethod
@@ -157,8 +158,9 @@ class History:
             raise SapwoodError(f"{path} is not a run's folder: it has no readable status.json. {remedy}") from None
         settings, curves = _with_defaults(folder.settings()), Curves(folder.metrics())
         losses = list(folder.losses(status.steps if status.finished else max(status.step, curves.step), thorough=False))
+        notes, evals = Notes.read(path), folder.evals
         return cls(
-            path, settings, status.steps, status.finished, curves, Notes.read(path), folder.evals, status.best, losses
+            path, settings, status.steps, status.finished, curves, notes, evals, status.best, losses, status.data
         )
 
     def eval_at(self, step: int) -> Eval | None:

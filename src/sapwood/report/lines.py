@@ -105,7 +105,8 @@ class Lines(Callback):
         if (report := Path(folder) / "report.html").is_file():
             self.note(f"Report: {report}")
         again = "mend the cause, and train again with another output."
-        self.note(f"Next: {again if curves.is_unchanged else self._next_command(shlex.quote(folder))}", "bold")
+        model = shlex.quote(folder if run.best in (None, run.steps) else f"{folder}/best")
+        self.note(f"Next: {again if curves.is_unchanged else self._next_command(model)}", "bold")
 
     def _next_command(self, folder: str) -> str:
         assert self._run_info is not None and self._run_info.config.method is not None

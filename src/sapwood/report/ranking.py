@@ -17,6 +17,7 @@ TAUGHT = ("teacher", "teacher_revision", "teacher_precision", "teacher_quantizat
 DIVERGENCE = ("divergence", "jsd_beta", "temperature", "on_policy")
 OWN = ("data.teacher_prompt", *(f"method.{key}" for key in ("name", "loss", *TAUGHT, *DIVERGENCE)))
 REWARDED = ("reward", "rollout.environment", "rollout.agent")
+RENDERING = ("data", "model", "method", "rollout", "train.seed", "versions")  # and those that decide the examples
 GRADED = ("data.columns", "eval.column", "eval.json_schema")
 # These judge a model's own answers, so they compare under any tokenizer, template and system prompt.
 OF_ANSWERS = {"reward": REWARDED, **dict.fromkeys(("class_accuracy", "tool_call_accuracy", "json_accuracy"), GRADED)}
@@ -71,6 +72,8 @@ def ranking(runs: Sequence[History], names: Sequence[str]) -> Ranking:
     candidates = JUDGED if has_same_tokens else OF_ANSWERS
     if (metric := next((name for name in candidates if _compares(name, runs, figures)), None)) is None:
         return _unranked(runs, "They have no eval figure that means the same in all of them.")
+    if metric == "reward" and len({each.code for each in latest.values()} - {""}) > 1:
+        return _unranked(runs, "The reward's code was edited between them.")
     values = _best_first(metric, {index: each[metric] for index, each in figures.items()})
     leader, *others = values
     picks = math.comb(len(values), 2)  # any of them might have come first
@@ -91,6 +94,8 @@ def ranking(runs: Sequence[History], names: Sequence[str]) -> Ranking:
     detail += f"with 95% intervals{allowance}."
     if spread is not None:
         detail += f" Runs that differ only in train.seed are up to {figure(metric, spread)} apart."
+    if _rows_were_edited(runs):
+        detail += " Their training rows differ too, since the data's files were edited between them."
     headline, more, is_certain = _conclusion(places, names, has_seeds=spread is not None)
     return Ranking(headline, f"{detail} {more}".strip(), metric, f"Eval {in_sentence(metric)}", places, is_certain)
 
@@ -121,6 +126,14 @@ def _seeds(runs: Sequence[History], values: Mapping[int, float], leader: int) ->
     seeded = [each for each in families.values() if len({runs[run].setting("train.seed") for run in each}) > 1]
     spread = max((abs(values[each[0]] - values[each[-1]]) for each in seeded), default=None)
     return next((each for each in seeded if leader in each), []), spread
+
+
+def _rows_were_edited(runs: Sequence[History]) -> bool:
+    """Whether the same settings have given other examples."""
+    fingerprints = defaultdict(set)
+    for run in runs:
+        fingerprints[repr([run.setting(key) for key in RENDERING])].add(run.data)
+    return any(len(each - {""}) > 1 for each in fingerprints.values())
 
 
 def _best_first(metric: str, values: Mapping[int, float]) -> dict[int, float]:

@@ -5,7 +5,7 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,6 +35,13 @@ def load_function(spec: str | Callable[..., Any], key: str) -> Callable[..., Any
     if not callable(found):
         raise SapwoodError(f"{setting}: '{name}' is of type {type(found).__name__}. Name a function.")
     return found
+
+
+def code_key(specs: Iterable[object]) -> str:
+    """Over the text of the files among `specs` that are `file.py:name`. Empty if there are none."""
+    paths = (Path(spec.rpartition(":")[0]).expanduser() for spec in specs if isinstance(spec, str) and ".py:" in spec)
+    texts = [path.read_bytes() for path in paths if path.is_file()]
+    return digest(*texts) if texts else ""
 
 
 def describe_failure(error: BaseException) -> str:

@@ -21,6 +21,7 @@ class Eval:
     groups: Sequence[int] = ()  # each row's
     confusion: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # rows, by true and then predicted class
     asked: str = ""  # a key over the rows that were answered, as they were read. It holds under any tokenizer.
+    code: str = ""  # a key over the user's files that gave the rewards
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Evaluator:
     batches: Batches
     completions: CompletionMetrics | None
     callback: Callback
+    code: str = ""  # as in `Eval`
 
     @torch.no_grad()
     def __call__(self, method: Method, step: int) -> tuple[Eval, list[Mapping[str, Any]]]:
@@ -53,7 +54,7 @@ class Evaluator:
         # A mix may repeat a row, which is no further evidence.
         units = dict(zip(self.data.eval.units.tolist(), rows, strict=True))
         rows = [figures | by_unit.get(unit, {}) for unit, figures in units.items()]
-        return Eval(line, self._key, rows, self._groups, confusion, self._asked), samples
+        return Eval(line, self._key, rows, self._groups, confusion, self._asked, self.code), samples
 
     @cached_property
     def _groups(self) -> list[int]:

@@ -26,6 +26,7 @@ from sapwood.methods.base import Context, Method
 from sapwood.runtime.determinism import deterministic_kernels
 from sapwood.runtime.device import place
 from sapwood.runtime.files import cache_folder, can_cache
+from sapwood.runtime.functions import code_key
 from sapwood.runtime.heap import tune_allocator
 from sapwood.runtime.matmul import allowing_tf32
 from sapwood.runtime.meter import forget_peak
@@ -94,7 +95,8 @@ def run(
         for line in data.totals():
             callback.note(line)
         recorded, anchored = data.pinned(record(config)), settings.anchored(config)
-        evaluator = Evaluator(data, batches, CompletionMetrics.of(anchored, data, batches.steps, callback), callback)
+        completions = CompletionMetrics.of(anchored, data, batches.steps, callback)
+        evaluator = Evaluator(data, batches, completions, callback, code_key(anchored.rewarding))
         if check_only:
             return Run(folder.shown, [])
         tune_allocator(placement.device, sharded=processes.splits_weights)
