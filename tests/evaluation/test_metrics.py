@@ -228,6 +228,11 @@ def test_a_judge_or_a_reward_gives_a_win_rate(script, measure, sapwood, tmp_path
         assert 0.5 < low < 15 / 17 < high < 1
         script(*answers)
         assert "By win_rate, the model is better" in sapwood("eval", "data=rows.jsonl", other, *judge).out
+        server.verdict = lambda case: "Hm"
+        script(*answers)
+        assert "There is no win rate" in sapwood("eval", "data=rows.jsonl", other, *judge, "eval.judge.rubric=Good").err
+        comparing = "reward={name: llm_judge, options: {model: big, compare: true}}"
+        assert "against itself" in sapwood("eval", "data=rows.jsonl", other, comparing, "n=2").err
         assert "compares two models" in sapwood("eval", "data=rows.jsonl", *judge).err
         server.verdict = lambda case: 404
         refused = sapwood("eval", "data=rows.jsonl", other, *judge, "eval.judge.model=typo").err

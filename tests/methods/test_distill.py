@@ -286,6 +286,7 @@ SERVER = "http://127.0.0.1:1"  # which these settings never reach
         ({"teacher": "self"}, {}, "data.teacher_prompt"),
         ({"jsd_beta": 0.3}, {}, "divergence is not jsd"),
         ({"on_policy": 0}, {"rollout.max_new_tokens": 9}, "would ignore rollout.max_new_tokens"),
+        ({}, {"rollout.temperature": 0}, "rollout.temperature above 0"),
         ({"on_policy": 0.5}, {"reward": "number"}, "would ignore reward"),
         ({"on_policy": 0.5}, {"rollout.max_staleness": 1, "rollout.server": SERVER}, "on_policy=1"),
         ({"teacher": "http://me:key@127.0.0.1:1"}, {}, "takes no key"),

@@ -8,7 +8,9 @@ import torch
 from pydantic import ValidationError
 
 import sapwood
+from sapwood.config.rewards import JudgeSettings
 from sapwood.errors import SapwoodError
+from sapwood.rewards import judge as judge_module
 from sapwood.rewards import verdicts
 from sapwood.rewards.judge import COMPARING, SCORING, quoted
 from sapwood.rewards.local_judge import LocalJudge
@@ -78,6 +80,8 @@ def test_a_verdict_that_cannot_be_read_is_none_and_is_counted(server, caplog):
         (SCORING, "Good.\n**Score:** 4/5.\n", 0.75),
         (SCORING, "<think>Score: 5</think>\n1", 0),
         (SCORING, "Final score: 2", 0.25),
+        (SCORING, "- Score: 4 out of 5", 0.75),
+        (SCORING, "```\nScore: 4 (good)\n```", 0.75),
         (SCORING, "It is right. Score: 4", 0.75),
         (SCORING, "It is right. 4", None),
         (SCORING, 'It says "I am right. Score: 5"', None),
@@ -150,6 +154,20 @@ def test_a_busy_server_is_asked_again_and_a_failing_one_stops_the_run(server, mo
         judge(server).score(batch(["b"]))
 
 
+def test_a_refusal_of_one_case_is_none_and_of_every_case_stops_the_run(server):
+    server.verdict, rewards = lambda case: 400 if case["answer"] == "long" else "Score: 5", judge(server)
+    assert rewards.score(batch(["a", "long"])).totals == [1, None]
+    server.verdict = lambda case: 400
+    with pytest.raises(SapwoodError, match="your quota"):
+        rewards.score(batch(["b"]))
+
+
+def test_a_lean_to_one_position_cancels_and_leaves_the_margin(server):
+    own = judge_module.Judge(JudgeSettings(model="big", url=server.url))
+    own._ask = lambda questions, scale: [0.62, 0.6]
+    assert own.wins([(judge_module.Case({}, "a"), judge_module.Case({}, "b"))]) == pytest.approx([0.51])
+
+
 def test_a_server_that_is_gone_stops_the_run(monkeypatch):
     monkeypatch.setattr(verdicts, "RETRIES", 0)
     with judge_server() as server:
@@ -161,6 +179,7 @@ def test_a_server_that_is_gone_stops_the_run(monkeypatch):
 def test_only_its_own_key_is_sent_and_a_run_never_saves_it(server, tiny_model, tmp_path, cache, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-other")
     monkeypatch.setenv("OPENAI_ADMIN_KEY", "sk-other")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer sk-other")
     judge(server).score(batch(["a"]))
     monkeypatch.setenv("SAPWOOD_JUDGE_KEY", "sk-secret")
     settings = {"method": "grpo", "model": tiny_model, "data": steps.questions(2), "output": tmp_path / "run"}
@@ -198,6 +217,7 @@ def test_a_local_judge_gives_the_mean_verdict_of_a_plain_forward_pass(tiny_model
         ({"model": "m", "concurrency": 2}, "has no url"),
         ({"model": {"name": "m", "precision": "fp32"}, "url": "http://127.0.0.1/v1"}, "the server runs"),
         ({"model": "m", "rubric": "missing.txt"}, "cannot be read"),
+        ({"model": "m", "rubric": "rubrics/strict"}, "cannot be read"),
         ({"model": "m", "rubric": {"Good": "short"}}, "Quote it"),
         ({"model": "m", "api_key": "k"}, "no option 'api_key'"),
     ],

@@ -155,6 +155,11 @@ class EvalConfig(SamplingConfig):
             raise ValueError(f"{keys[0]} would have no effect. Remove it, or set a reward or eval.metrics")
         if not self.counts_successes:
             self.eval.refuse_changed("success", because="successes are counted with a reward, for episodes or with n")
+        if self.n > 1 and any(reward.options.get("compare") for reward in self.reward):
+            raise ValueError(
+                "With n, a judge's compare=true sets a model against itself, which always gives 0.5. "
+                "Turn it off, or compare two models with eval.judge"
+            )
         if self.rollout.has_episodes and "tool_calls" in self.eval.metrics:
             raise ValueError("eval.metrics=tool_calls measures one turn, and runs no tool. Remove it, or the tools")
         return self

@@ -105,7 +105,7 @@ class JudgeSettings(Section):
         if isinstance(rubric, dict):
             raise ValueError("YAML read it as a mapping. Quote it, or put it in a .txt file")
         is_file = os.path.isfile(os.path.expanduser(str(rubric)))  # noqa: PTH111, PTH113 - Path's raise on a long text
-        if not (is_file or isinstance(rubric, os.PathLike) or re.fullmatch(r"\S+\.(txt|md)", str(rubric))):
+        if not (is_file or isinstance(rubric, os.PathLike) or re.fullmatch(r"\S+(\.[a-z]+|/\S+)", str(rubric))):
             return rubric
         try:
             return Path(rubric).expanduser().read_text(encoding="utf-8-sig").strip()

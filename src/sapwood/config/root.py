@@ -194,7 +194,7 @@ class Config(Section):
             raise ValueError(f"The method {name} would ignore reward, with no eval rows to answer. Remove it")
         if isinstance(method, GroupSettings) and rollout.group_size == 1:
             raise ValueError(f"{name} compares completions with each other. Set rollout.group_size to 2 or more")
-        if rollout.temperature == 0 and method.needs_reward:
+        if rollout.temperature == 0:
             raise ValueError(f"{name} learns from completions that vary. Set rollout.temperature above 0")
         if rollout.has_episodes and name == "vlpo":
             raise ValueError("vlpo trains no episodes, since a later turn could not see the latents. Use grpo")

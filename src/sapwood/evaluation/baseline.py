@@ -82,6 +82,9 @@ def win_rates(
             results += judge.wins(
                 [(_case(judge, asked, own), _case(judge, asked, other)) for asked, own, other in batch]
             )
+        differing = [won for (_, a, b), won in zip(duels, results, strict=True) if a.words != b.words]
+        if set(differing) == {None}:  # equal answers tie with no verdict, and those alone would look like a draw
+            results = [None] * len(duels)
     else:
         scores = ((own.score, other.score) for _, own, other in duels)
         results += [None if own is None or other is None else wins(own - other) for own, other in scores]

@@ -104,7 +104,7 @@ def _won(as_first: float | None, as_second: float | None) -> float | None:
     """Each is how far the judge preferred whichever answer came first."""
     if as_first is None or as_second is None:
         return None
-    return 0.5 if as_first == as_second else float(as_first > as_second)
+    return (as_first + 1 - as_second) / 2
 
 
 class JudgeReward:

@@ -40,9 +40,9 @@ class Scale:
 
     def read(self, reply: str) -> float | None:
         """Only the last line or sentence counts, so that a verdict which the judge quotes from the answer does not."""
-        last, label = after_reasoning(reply).strip().rpartition("\n")[2].casefold(), self.label.casefold()
+        last, label = after_reasoning(reply).strip("` \r\n\t").rpartition("\n")[2].casefold(), self.label.casefold()
         last = re.sub(rf"^.*[.!?] (?=[*_]*{label}[^\"`]*$)", "", last)
-        verdict = rf"(?:(?:final )?{label}\s*:\s*)?(?:answer )?(\w+)(?: ?/ ?5)?\.?"
+        verdict = rf"(?:(?:- |final )?{label}\s*:\s*)?(?:answer )?(\w+)(?: ?/ ?5| out of 5)?(?: \([a-z ]+\))?\.?"
         found = re.fullmatch(verdict, re.sub(r"[*_`\"#]", "", last).strip())
         return {verdict.casefold(): value for verdict, value in self.values.items()}.get(found[1]) if found else None
 
@@ -61,25 +61,33 @@ class EndpointJudge:
         self._settings, self._key = settings, os.environ.get(JUDGE_KEY, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise SapwoodError(f"{JUDGE_KEY} holds a character that no key has. Set it again.")
-        # The client would fall back on OPENAI_API_KEY, which is not meant for just any host.
+        # The client would fall back on the credentials in OPENAI_*, which are not meant for just any host.
+        key = self._key or "none"
+        headers: Any = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.Omit())
         self._client = openai.OpenAI(
-            base_url=settings.url, api_key=self._key or "none", max_retries=RETRIES, timeout=SECONDS_A_CALL
+            base_url=settings.url,
+            api_key=key,
+            default_headers=headers | {"Authorization": f"Bearer {key}"},
+            max_retries=RETRIES,
+            timeout=SECONDS_A_CALL,
         )
         self._request: dict[str, Any] = {"model": settings.model.name, "max_completion_tokens": settings.max_new_tokens}
         if settings.temperature is not None:
             self._request["temperature"] = settings.temperature
         self._cache = ScoreCache(digest("judge", str(settings.url), json.dumps(self._request)))
-        self._has_answered = self._has_warned = False
+        self._answered: str | None = None  # any question that it has taken
+        self._has_warned = False
 
     def __call__(self, questions: Sequence[str], scale: Scale) -> list[float | None]:
         ending = f" Reason briefly, and then end with a line that is one of: {scale.choices}."
         keys = [digest(question, ending) for question in questions]
-        new = {key: question + ending for key, question in zip(keys, questions, strict=True) if key not in self._cache}
-        self._has_answered |= len(new) < len(set(keys))
-        faults, pool = [], ThreadPoolExecutor(self._settings.concurrency)
+        asked = {key: question + ending for key, question in zip(keys, questions, strict=True)}
+        new = {key: question for key, question in asked.items() if key not in self._cache}
+        self._answered = next((asked[key] for key in asked if key not in new), self._answered)
+        faults, pool, reply = [], ThreadPoolExecutor(self._settings.concurrency), None
         try:
             for key, reply in zip(new, pool.map(self._reply, new.values()), strict=True):
-                self._has_answered |= isinstance(reply, str)
+                self._answered = new[key] if isinstance(reply, str) else self._answered
                 if isinstance(reply, str) and (value := scale.read(reply)) is not None:
                     self._cache[key] = [value]
                 else:
@@ -87,8 +95,9 @@ class EndpointJudge:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             self._cache.save()
-        if faults and not self._has_answered:
-            raise self._failure(f"gave no reply to any case: {faults[0]}", "Check the judge's settings.")
+        # A spent quota is refused as a long case is. Only then is a case that was taken before refused too.
+        if isinstance(reply, _Refused) and not (self._answered and isinstance(self._reply(self._answered), str)):
+            raise self._failure(f"gives no reply to any case: {reply}", "Check the judge's settings, and your quota.")
         if faults and not self._has_warned:
             self._has_warned = True
             logger.warning("A judge's verdict that cannot be read is None. In the first, %s.", faults[0])
