@@ -69,6 +69,11 @@ def test_new_markup_can_be_ranked_first_and_loads_alike_every_time(tmp_path, tie
     torch.testing.assert_close(first[size + 5], first[:size].mean(0) * (not spare))
 
 
+def test_scoring_at_another_stage_is_named(staged, caplog):
+    sapwood.score(layer(1, staged(3)))
+    assert "is of stage 3, and is scored as stage 1" in caplog.text
+
+
 def test_a_setting_is_refused_where_it_cannot_be_honoured(staged):
     with pytest.raises(SapwoodError, match=r"Name that run as method\.teacher"):
         sapwood.train(layer(3, staged(1)))

@@ -122,6 +122,16 @@ def test_a_completion_pays_for_tokens_beyond_the_shortest_correct_one_of_earlier
     assert metrics["reward_spread"] == pytest.approx(statistics.stdev(r.score - 0.01 * excess(r) for r in completions))
 
 
+def test_groups_whose_latents_are_all_alike_are_named(staged, caplog):
+    method, data = build(staged, max_accuracy=None)
+    completions = random_completions(np.random.default_rng(1), data)
+    method.learn(completions, 1)
+    assert "term cancels" not in caplog.text
+    thought = next(each for each in completions if each.branch.latents is not None)
+    build(staged, max_accuracy=None)[0].learn([replace(thought, score=score) for score in (0, 1)], 1)
+    assert "term cancels" in caplog.text
+
+
 def test_a_step_that_keeps_no_group_says_why(staged, caplog):
     method, data = build(staged, max_accuracy=0.1)
     assert not method.learn(random_completions(np.random.default_rng(2), data), 1).passes

@@ -218,6 +218,7 @@ def test_a_vlpo_run_that_kept_no_group_is_unchanged_whatever_its_held_out_reward
         ({"text_loss": [1.0] * 48, "zeroed/text_loss": [1.5] * 48}, False),
         ({"text_loss": [0.001] * 48, "zeroed/text_loss": [0.003] * 48}, True),
         ({"reward": scores(48, 48), "zeroed/reward": scores(20, 48)}, False),
+        ({"reward": [0] * 48, "zeroed/reward": [0] * 48, "text_loss": [1] * 48, "zeroed/text_loss": [2] * 48}, False),
         ({"reward": scores(48, 48), "zeroed/reward": scores(48, 48), "text_loss": [1] * 48}, True),
     ],
 )
@@ -236,3 +237,10 @@ def test_a_distilled_loss_is_called_a_divergence(history):
     rows = {0: {"loss": np.linspace(5, 6, 40).tolist()}, 20: {"loss": np.linspace(3, 4, 40).tolist()}}
     result = verdict(history(rows=rows, method={"name": "distill", "teacher": "org/large", "on_policy": 1.0}))
     assert result.tone == "better" and "divergence from the teacher on the student's own" in result.detail
+
+
+def test_a_cost_of_zeroing_that_may_be_chance_is_doubted(history):
+    figures = {"reward": scores(20, 100), "zeroed/reward": scores(18, 100)[::-1]}
+    run = history(rows={0: {"reward": scores(20, 100)}, 20: figures})
+    assert "The latents may not be used" in [concern.name for concern in concerns(run)]
+    assert "may cost nothing" in verdict(run).headline

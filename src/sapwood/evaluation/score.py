@@ -24,8 +24,8 @@ ROWS_AT_ONCE = 32
 def score(config: Config, callback: Progress) -> Iterator[dict[str, Any]]:
     """For each input row in file order, the summed log-probability of each branch; None for a dropped row."""
     latent = config.latent if config.latent and config.latent.stage > 1 else None
-    if latent:
-        check_scored(config.model, latent)
+    if config.latent:
+        check_scored(config.model, config.latent)
     data = prepare_data(config, allow_empty=True)
     if data.kind == "prompts":
         raise SapwoodError(

@@ -13,6 +13,7 @@ from sapwood.report.figures import figure
 from sapwood.report.history import EVAL_PREFIX, Curves, History
 
 NO_LOSS = 0.01  # nats a token. Near zero, a loss can double and still mean nothing.
+UNUSED_LATENTS = "The latents are not used"
 
 
 @dataclass(frozen=True)
@@ -196,15 +197,21 @@ def _sampler_gap(run: History) -> Iterator[Concern]:
 
 
 def unused_latents(run: History) -> Iterator[Concern]:
-    """Generated answers decide if they were judged, and otherwise the loss of the rows' own text."""
-    if not (change := next(filter(None, map(run.zeroing, JUDGED)), None)):
+    """Generated answers decide if any was judged right, and otherwise the loss of the rows' own text."""
+    changes = list(filter(None, map(run.zeroing, JUDGED)))
+    if not (change := min(changes, key=lambda each: each.before == each.after == 0, default=None)):
         return
     cost = (change.before - change.after) * JUDGED[change.metric]
+    figures = (
+        f"Eval {change.name} is {figure(change.metric, change.before)} with them, and "
+        f"{figure(change.metric, change.after)} with zeros in their place"
+    )
     if cost <= max(SLIGHT * abs(change.before), NO_LOSS * change.metric.endswith("loss")):
         remedy = {2: "method.hide_question_images=true", 3: "method.edge_mask_ratio"}.get(run.setting("method.stage"))
         yield Concern(
-            "The latents are not used",
-            f"Eval {change.name} is {figure(change.metric, change.before)} with them, and "
-            f"{figure(change.metric, change.after)} with zeros in their place, so the model answers past them. Use a "
-            f"task that needs the auxiliary image, or hide the question's with {remedy or 'an edge mask in stage 3'}.",
+            UNUSED_LATENTS,
+            f"{figures}, so the model answers past them. Use a task that needs the auxiliary image, or hide the "
+            f"question's with {remedy or 'an edge mask in stage 3'}.",
         )
+    elif change.is_open:
+        yield Concern("The latents may not be used", f"{figures}, which may be chance. {change.what_would_settle}")

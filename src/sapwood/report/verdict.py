@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sapwood.data.wording import count
 from sapwood.evaluation.figures import JUDGED
 from sapwood.report.changes import Change, Tone
-from sapwood.report.concerns import unused_latents
+from sapwood.report.concerns import UNUSED_LATENTS, unused_latents
 from sapwood.report.history import EVAL_PREFIX, ZEROED, History
 
 HEADLINES = {"better": "improved", "worse": "got worse", "level": "barely changed"}
@@ -69,8 +69,8 @@ def _compared(run: History, changes: list[Change]) -> Verdict:
         words = "may differ from the start only by chance" if best.is_open else HEADLINES[best.tone]
         sentences.append(f"The model in best/, of step {run.best:,}, {words}: {best}{_with_interval(best)}.")
     headline = "The result is not certain." if first.is_open else f"The model {HEADLINES[first.tone]} on eval data."
-    if any(unused_latents(run)):
-        headline += " Zeroing its latents costs nothing."
+    for concern in unused_latents(run):
+        headline += f" Zeroing its latents {'costs' if concern.name == UNUSED_LATENTS else 'may cost'} nothing."
     return Verdict(first.tone, headline, " ".join(sentences), changes)
 
 

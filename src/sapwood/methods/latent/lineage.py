@@ -52,7 +52,11 @@ def check_teacher(context: Context, settings: LatentSettings) -> tuple[ModelSett
 def check_scored(model: ModelSettings, settings: LatentSettings) -> None:
     """A default must not take the place of what the model was trained with. A setting that is given may."""
     record = LatentRecord.load(model)
-    if record and record.slots:
+    if record and record.stage != settings.stage:
+        logger.warning("%s is of stage %d, and is scored as stage %d.", model.name, record.stage, settings.stage)
+    if record and record.shifted:
+        logger.warning("%s samples with rollout.latent_shift, and is scored without it.", model.name)
+    if record and record.slots and settings.stage > 1:
         trained = {"slots": record.slots, **(asdict(record.rules) if record.stage == settings.stage else {})}
         for key in trained:
             if key not in settings.model_fields_set and trained[key] != getattr(settings, key):

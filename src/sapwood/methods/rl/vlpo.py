@@ -42,6 +42,7 @@ class VLPO(PolicyGradient):
         LatentRecord(3, thinking.slots, rules, thinking.shifted).write(self.policy.model.generation_config)
         self._shortest: dict[str, int] = {}  # by prompt, the length of its shortest correct completion in earlier steps
         self._correct: list[Rollout] = []  # of the step that is under way
+        self._has_compared = False  # the latents within the groups of a step
 
     def learn(self, completions: Sequence[Rollout], step: int) -> StepPlan:
         self._correct = list(filter(_is_correct, completions))
@@ -52,6 +53,14 @@ class VLPO(PolicyGradient):
         most = self.settings.max_accuracy
         kept = [group for group in groups.values() if most is None or 0 < fmean(map(_is_correct, group)) <= most]
         plan = super().learn([completion for group in kept for completion in group], step)
+        if kept and not self._has_compared:
+            self._has_compared = True
+            if not any(map(_latents_differ, kept)):
+                logger.warning(
+                    "At step %d, the completions of each group have the same latents, since the same text comes before "
+                    "them. While that holds, the latents' own term cancels, and vlpo trains the text as grpo would.",
+                    step,
+                )
         if not plan.metrics:
             remedy = "Use harder prompts, or raise rollout.temperature or method.max_accuracy"
             logger.warning(
@@ -88,6 +97,12 @@ class VLPO(PolicyGradient):
 
 def _is_correct(completion: Rollout) -> bool:
     return next(iter(completion.parts.values())) == 1
+
+
+def _latents_differ(group: Sequence[Rollout]) -> bool:
+    """They follow from the ids before them."""
+    branches = [each.branch for each in group]
+    return len({b"" if each.slots is None else each.ids[: each.slots[-1]].tobytes() for each in branches}) > 1
 
 
 def _length(completion: Rollout) -> int:
