@@ -71,6 +71,15 @@ def test_a_share_that_starts_from_ties_gains_at_most_a_half():
     assert difference(wrong, right, "accuracy").interval[1] == 1
 
 
+@pytest.mark.parametrize("name", ["accuracy", "reward"])
+def test_a_few_right_or_wrong_rows_that_do_not_change_prove_nothing(name):
+    rows = [once({name: value}) for value in (0, 1, 1, 0, 1)]
+    same = difference(rows, rows, name)
+    assert same.margin == pytest.approx(2.7764 * math.sqrt(2 / (5 * 4)), abs=1e-3) and not same.is_slight
+    losses = [once({"loss": value}) for value in (0.3, 1.7)]
+    assert difference(losses, losses, "loss").interval == (0, 0)
+
+
 def test_pairs_from_one_ranking_count_as_one():
     assert groups_of(["ab", "cd", "e", "db", ""]) == [0, 0, 2, 0, 4]
     pairs = [(prompt, *pair) for prompt in range(15) for pair in itertools.combinations(range(8), 2)]

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 RISK = 0.05  # that an interval misses the truth
 POWER = 0.8  # the chance that `Difference.rows_to_settle` rows do settle it
 SLIGHT = 0.01  # a relative change below this is no change
+FEWEST_ROWS = 20  # on which a figure can be said to have stayed as it was
 _LARGEST_LOSS = 700.0  # beyond it, a perplexity is no float
 _SHARE = re.compile(
     r"(\w+_)?accuracy(_norm)?|exact_match|f1|rouge\w|truncated|unscored|latent_rate|win_rate|unjudged|success|pass@\d+"
@@ -55,6 +56,7 @@ class Difference:
     is_paired: bool = True  # or else only the means were known, and `error` is an upper bound
     groups: int | None = None  # how many independent ones the rows form, if that is fewer
     limit: float = math.inf  # the largest size that it can have
+    has_moved: bool = True  # on any row
 
     @property
     def value(self) -> float:
@@ -75,6 +77,8 @@ class Difference:
     @property
     def is_slight(self) -> bool:
         """Whether it is known to be too small to matter."""
+        if not self.has_moved and (self.groups or self.rows) >= FEWEST_ROWS:
+            return True
         return abs(self.value) + (0 if self.is_certain else self.margin) <= self._slight
 
     @property
@@ -84,7 +88,7 @@ class Difference:
         if not (size and math.isfinite(self.error)):
             return None
         errors = normal.inv_cdf(1 - RISK / self.picks / 2) + normal.inv_cdf(POWER)
-        return int(float(f"{max(20, 2 * self.rows, self.rows * (errors * self.error / size) ** 2):.2g}"))
+        return int(float(f"{max(FEWEST_ROWS, 2 * self.rows, self.rows * (errors * self.error / size) ** 2):.2g}"))
 
     @property
     def _slight(self) -> float:
@@ -198,15 +202,18 @@ def difference(
     rows = int(np.count_nonzero(columns[0][:, 1] + columns[1][:, 1]))
     is_from_ties = np.allclose(2 * columns[0][:, 0], columns[0][:, 1])  # as a model is against itself
     limit = (0.5 if is_from_ties else 1.0) if is_share(name) else math.inf
+    is_right_or_wrong = is_share(name) or bool(np.isin(columns[0][:, 0], (0, 1)).all())
     columns = _by_group(columns[0], groups), _by_group(columns[1], groups)
     used = (columns[0][:, 1] > 0) | (columns[1][:, 1] > 0)
     changes = _linearised(columns[1][used], name) - _linearised(columns[0][used], name)
     # A few rows that all move one way have almost no spread, and prove little. So two more are imagined, one gain and
     # one loss of the usual size. On scores of 0 or 1 that is Bonett and Price's adjustment (2012).
-    usual = float(np.square(changes).sum() / np.abs(changes).sum()) if changes.any() else 0.0
+    has_moved = bool(changes.any())
+    usual = float(np.square(changes).sum() / np.abs(changes).sum()) if has_moved else min(limit, 1) * is_right_or_wrong
     several = all(np.count_nonzero(column[:, 1]) > 1 for column in columns)
     error, fewer = _error(changes, 2 * usual**2) if several else math.inf, len(changes) if len(changes) < rows else None
-    return Difference(ends[0], ends[1], rows, error, picks, groups=fewer, limit=max(limit, abs(ends[1] - ends[0])))
+    limit = max(limit, abs(ends[1] - ends[0]))
+    return Difference(ends[0], ends[1], rows, error, picks, groups=fewer, limit=limit, has_moved=has_moved)
 
 
 def difference_of_shares(before: float, after: float, rows: int, picks: int = 1) -> Difference:
