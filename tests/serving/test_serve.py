@@ -81,6 +81,9 @@ def test_it_names_its_model(client, http):
     assert (model.id, model.max_model_len) == ("tiny", 1024) and http.get("/health").status_code == 200
     with pytest.raises(openai.NotFoundError, match="has the model 'tiny', and not 'other'"):
         chat(client, model="other")
+    assert client.models.retrieve("tiny") == model
+    with pytest.raises(openai.NotFoundError, match="and not 'org/other'"):
+        client.models.retrieve("org/other")
 
 
 def test_a_greedy_chat_is_that_of_transformers_after_the_system_prompt(client):

@@ -31,8 +31,18 @@ async def health(service: Served) -> Response:
 
 @_router.get("/v1/models")
 async def models(service: Served) -> Response:
-    model: Json = {"id": service.name, "object": "model", "created": _STARTED, "owned_by": "sapwood"}
-    return json_response({"object": "list", "data": [{**model, "max_model_len": service.max_length}]})
+    return json_response({"object": "list", "data": [_card(service)]})
+
+
+@_router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Response:
+    service.check_name(name)
+    return json_response(_card(service))
+
+
+def _card(service: Service) -> Json:
+    card: Json = {"id": service.name, "object": "model", "created": _STARTED, "owned_by": "sapwood"}
+    return card | {"max_model_len": service.max_length}
 
 
 def create_app(

@@ -48,6 +48,11 @@ class Service:
     tickets: set["Ticket"] = field(default_factory=set)
     is_closed: bool = False
 
+    def check_name(self, model: str | None) -> None:
+        if model not in (None, self.name) and not self.takes_any_name:
+            message = f"This server has the model '{self.name}', and not '{model[:200]}'."
+            raise Refusal(message, 404, param="model", code="model_not_found")
+
     def close(self) -> None:
         """Ends the requests that are under way, and refuses any more. Any thread may call it."""
         self.is_closed = True
@@ -66,9 +71,7 @@ class Ticket:
     def admit(self, model: str | None, count: int) -> None:
         """Takes a place in the queue for each of `count` completions."""
         service = self.service
-        if model not in (None, service.name) and not service.takes_any_name:
-            message = f"This server has the model '{service.name}', and not '{model[:200]}'."
-            raise Refusal(message, 404, param="model", code="model_not_found")
+        service.check_name(model)
         limit = f"serve.max_queue={service.max_queue}"
         if count > service.max_queue:
             raise Refusal(f"The request asks for {count:,} completions, over {limit}. Split it.", param="n")
