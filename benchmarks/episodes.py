@@ -173,7 +173,7 @@ def main(options):
     if not model.is_dir():
         teach(options)
     results = {}
-    for side in ("Sapwood", "TRL"):
+    for side in ("Sapwood", "TRL")[: 1 if options.no_trl else 2]:
         result = results[side] = measuring.in_a_process("--side", side, "--precision", precision)
         seconds, turns = statistics.median(result["seconds"]), statistics.fmean(result["turns"])
         print(f"{side:8}{seconds:7.1f} s a step, {turns:.1f} turns an episode, {result['gb']:.2f} GB", flush=True)
@@ -191,6 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("--start-steps", type=int, default=16)
     parser.add_argument("--system-tokens", type=int, default=1000)
     parser.add_argument("--budget", type=int, default=4096, help="train.micro_batch_tokens")
+    parser.add_argument("--no-trl", action="store_true", help="leave out TRL's steps")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     main(parser.parse_args())

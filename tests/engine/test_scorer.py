@@ -28,7 +28,7 @@ def test_every_way_of_cutting_blocks_gives_the_same_result(name, seed, monkeypat
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(blocks, "SHORT_BLOCK", int(rng.choice([1, 10, 40])))
     monkeypatch.setattr(blocks, "LONG_BLOCK", int(rng.choice([3, 16])))
-    monkeypatch.setattr(blocks, "LARGE_MASK", int(rng.choice([0, 60, 9999])))
+    monkeypatch.setattr(blocks, "KEPT_KEYS", seed % 3 * 2)
     trees = [plain.random_tree(rng) for _ in range(4)]
     assert_matches_plain(Scorer(make_runner(family(name)), 200), family(name), trees, rng)
 

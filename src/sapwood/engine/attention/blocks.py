@@ -23,8 +23,7 @@ from sapwood.trees.packing import Pack
 
 SHORT_BLOCK = 96  # short spans share a block of up to this many tokens, to save on kernel launches
 LONG_BLOCK = 512  # the most queries in a block that needs a mask
-LARGE_MASK = 1 << 19  # a block with more query-key pairs than this keeps nothing for the backward pass
-KEPT_KEYS = 4  # for each token of a pack. Once that many are kept, further blocks that need a mask keep none either.
+KEPT_KEYS = 4  # for each token of a pack. Past that, a block that needs a mask keeps nothing for the backward pass.
 SHALLOW, TILE = 320, 64  # in bf16 on a CPU, a pack of a lower mean depth keeps its weights, in tiles of TILE queries
 FLASH_HEAD = 256  # the largest head size that FlashAttention takes
 # On Hopper, SDPA would otherwise choose cuDNN, which builds a plan for each new shape.
@@ -115,7 +114,7 @@ class PackAttention:
             for offset in range(0, len(stretch), length):
                 queries = stretch[offset : offset + length]
                 keys = self._keys(queries, window)
-                recomputed = not causal and (not fused or len(queries) * len(keys) > LARGE_MASK or len(keys) > room)
+                recomputed = not causal and (not fused or len(keys) > room)
                 room -= 0 if recomputed else len(keys)
                 yield Block(queries, keys, bool(causal), recomputed)
 
