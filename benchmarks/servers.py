@@ -7,6 +7,7 @@
     python -m benchmarks.servers vllm        # vLLM's, over steps with LoRA and, given two GPUs, with full weights
 
 `kills` takes a tiny random model by default, and the others SmolLM2-135M-Instruct. `llama` needs llama-server on PATH.
+On a CPU, run `waiting` with OMP_NUM_THREADS at half of the cores, or trainer and server contend for them.
 """
 
 import argparse
