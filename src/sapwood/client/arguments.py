@@ -38,7 +38,8 @@ REMEDIES: dict[type, str] = {  # for what is given in place of a tree
 
 
 def checked_trees(given: Any, vocabulary: int) -> list[Tree]:
-    is_many = isinstance(given, Iterable) and not isinstance(given, Tree | str | Mapping)
+    is_row = isinstance(given, Mapping) and any(isinstance(key, str) for key in given)  # others are keyed by tree
+    is_many = isinstance(given, Iterable) and not isinstance(given, Tree | str) and not is_row
     trees = list(given) if is_many else [given]
     for index, tree in enumerate(trees):
         if not isinstance(tree, Tree):
