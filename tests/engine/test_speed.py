@@ -113,6 +113,12 @@ def test_counted_flops_are_those_that_torch_counts(trained):
     assert attending == (3 if trained else 1) * 2 * 4 * model.config.hidden_size * (33 * 34 / 2 + 31 + 32)
 
 
+def test_a_plan_counts_no_flops(tiny_model):
+    before = FLOPS.total
+    sapwood.plan({"method": "sft", "model": tiny_model, "data": steps.pairs(4)})
+    assert FLOPS.total == before
+
+
 def test_compiled_layers_match_a_plain_forward_at_any_length(monkeypatch):
     # The graphs are real. Turning them into C++ takes a minute, and is left out.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))

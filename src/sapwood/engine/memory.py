@@ -27,6 +27,7 @@ from sapwood.engine.selective_recomputation import RECIPES
 from sapwood.errors import first_line, is_out_of_memory
 from sapwood.models.skeleton import Weights
 from sapwood.runtime.device import Placement
+from sapwood.runtime.meter import FLOPS
 from sapwood.trees.tree import Branch
 
 logger = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ def skeleton_kept_per_token(model: PreTrainedModel, *, recomputes: bool) -> floa
         return output.contiguous()
 
     runner = ModelRunner(model, "fast", True, IMPLEMENTATION, Controls(model))
-    ids = torch.empty(PROBE_TOKENS, dtype=torch.int64, device="meta")
+    ids, flops = torch.empty(PROBE_TOKENS, dtype=torch.int64, device="meta"), FLOPS.total
     try:
         runner.set_attention(IMPLEMENTATION)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -148,6 +149,8 @@ def skeleton_kept_per_token(model: PreTrainedModel, *, recomputes: bool) -> floa
         widths = sum(each.in_features + each.out_features for each in layers)
         widths += getattr(text, "num_experts_per_tok", 0) * sum(sum(weight.shape[1:]) for weight in experts)
         return 1.25 * widths * model.dtype.itemsize  # as Llama's are
+    finally:
+        FLOPS.total = flops  # a skeleton does no arithmetic
     return sum(sizes.values()) / PROBE_TOKENS
 
 
