@@ -169,7 +169,8 @@ def test_held_out_rows_are_those_of_training(measure, sapwood):
 def test_the_table_is_on_standard_output(sapwood, tiny_model):
     steps.write_rows(Path("rows.jsonl"), [{"text": "A red cat"}, {"text": "No no"}])
     status, out, _ = sapwood("eval", "data=rows.jsonl", f"eval.baseline={tiny_model}")
-    assert status == 0 and "2 rows" in out and out.count("+0 [+0, +0]") == 3
+    assert status == 0 and "2 rows" in out and out.count("+0 [+0, +0]") == 2  # the loss and the perplexity
+    assert out.count("+0 [-1, +1]") == 1  # two rows say nothing of a share
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def kept(run):
 @pytest.mark.parametrize(
     ("layer", "judged"),
     [
-        ({"method": "sft", "eval": {"metrics": "f1"}, "rollout": {"max_new_tokens": 2}}, "loss"),
+        ({"method": "sft", "eval": {"metrics": "f1"}, "rollout": {"max_new_tokens": 2}}, "f1"),
+        ({"method": "sft"}, "loss"),
         ({"method": "orpo"}, "reward_accuracy"),
         ({"method": "reward"}, "reward_accuracy"),
         ({"method": "kto"}, "balanced_accuracy"),
