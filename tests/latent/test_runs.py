@@ -74,6 +74,17 @@ def test_scoring_at_another_stage_is_named(staged, caplog):
     assert "is of stage 3, and is scored as stage 1" in caplog.text
 
 
+def test_a_model_records_whether_it_read_the_observation_tags(run, staged, caplog):
+    tagged = run("1", layer(1, staged(1), observation_tags=True)).output
+    with pytest.raises(SapwoodError, match=r"trained with method\.observation_tags=true"):
+        sapwood.score(layer(1, tagged))
+    assert sapwood.score(layer(1, tagged, observation_tags=True)) != sapwood.score(
+        layer(1, tagged, observation_tags=False)
+    )
+    run("2", layer(2, tagged))
+    assert "observation_tags=true, and reads these rows the other way" in caplog.text
+
+
 def test_a_setting_is_refused_where_it_cannot_be_honoured(staged):
     with pytest.raises(SapwoodError, match=r"Name that run as method\.teacher"):
         sapwood.train(layer(3, staged(1)))

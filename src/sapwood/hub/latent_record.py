@@ -18,14 +18,16 @@ class LatentRecord:
     slots: int | None  # None after stage 1, which has no latents
     rules: Rules  # that it was trained under
     shifted: bool = False  # whether VLPO trained it under `rollout.latent_shift`
+    observation_tags: bool | None = None  # whether its rows kept them; None if it does not say
 
     @classmethod
     def of(cls, config: GenerationConfig | None) -> "LatentRecord | None":
         if (saved := getattr(config, KEY, None)) is None:
             return None
         try:
-            return cls(saved["stage"], saved["slots"], Rules(**saved["rules"]), saved.get("shifted", False))
-        except (KeyError, TypeError) as error:
+            optional = saved.get("shifted", False), saved.get("observation_tags")
+            return cls(saved["stage"], saved["slots"], Rules(**saved["rules"]), *optional)
+        except (AttributeError, KeyError, TypeError) as error:
             raise SapwoodError(
                 f"{KEY} in the model's generation_config.json cannot be read. Restore the file, or upgrade Sapwood."
             ) from error

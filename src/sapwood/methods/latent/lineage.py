@@ -37,6 +37,11 @@ def check_teacher(context: Context, settings: LatentSettings) -> tuple[ModelSett
             f"The teacher {teacher.name} has {record.slots} latents in a block, and method.slots is {settings.slots}. "
             f"Set method.slots={record.slots}."
         )
+    if record and record.observation_tags not in (None, settings.observation_tags):
+        logger.warning(
+            "The teacher %s was trained with method.observation_tags=%s, and reads these rows the other way.",
+            *(teacher.name, str(record.observation_tags).lower()),
+        )
     if settings.teacher:
         context.check_vocabulary(settings.teacher, "method.teacher")
         if _shape(teacher) != _shape(student):
@@ -51,19 +56,21 @@ def check_teacher(context: Context, settings: LatentSettings) -> tuple[ModelSett
 
 def check_scored(model: ModelSettings, settings: LatentSettings) -> None:
     """A default must not take the place of what the model was trained with. A setting that is given may."""
-    record = LatentRecord.load(model)
-    if record and record.stage != settings.stage:
+    if (record := LatentRecord.load(model)) is None:
+        return
+    if record.stage != settings.stage:
         logger.warning("%s is of stage %d, and is scored as stage %d.", model.name, record.stage, settings.stage)
-    if record and record.shifted:
+    if record.shifted:
         logger.warning("%s samples with rollout.latent_shift, and is scored without it.", model.name)
-    if record and record.slots and settings.stage > 1:
-        trained = {"slots": record.slots, **(asdict(record.rules) if record.stage == settings.stage else {})}
-        for key in trained:
-            if key not in settings.model_fields_set and trained[key] != getattr(settings, key):
-                raise SapwoodError(
-                    f"{model.name} was trained with method.{key}={str(trained[key]).lower()}, which is not the "
-                    "default. Add that setting, or give the run's config.yaml."
-                )
+    trained: dict[str, object] = {"observation_tags": record.observation_tags}
+    if record.slots and settings.stage > 1:
+        trained |= {"slots": record.slots, **(asdict(record.rules) if record.stage == settings.stage else {})}
+    for key, value in trained.items():
+        if key not in settings.model_fields_set and value not in (None, getattr(settings, key)):
+            raise SapwoodError(
+                f"{model.name} was trained with method.{key}={str(value).lower()}, which is not the default. "
+                "Add that setting, or give the run's config.yaml."
+            )
 
 
 def check_stage(model: ModelSettings, key: str, stages: Collection[int], needs: str) -> LatentRecord | None:

@@ -44,7 +44,8 @@ class LatentSFT(Supervised):
         slots = settings.slots if settings.stage > 1 else None
         if slots:
             check_packed(self.policy.scorer)
-        LatentRecord(settings.stage, slots, settings.rules).write(self.policy.model.generation_config)
+        record = LatentRecord(settings.stage, slots, settings.rules, observation_tags=settings.observation_tags)
+        record.write(self.policy.model.generation_config)
 
     def plan_step(self, examples: Sequence[Example], step: int) -> StepPlan:
         settings = self.settings

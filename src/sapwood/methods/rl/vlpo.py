@@ -34,12 +34,10 @@ class VLPO(PolicyGradient):
             )
         super().__init__(context)
         self.options = replace(self.options, latent_sigma=self.settings.sigma)
-        thinking, rules = (
-            self.policy.scorer.runner.controls.thinking(config.rollout),
-            record.rules if record else Rules(),
-        )
+        thinking = self.policy.scorer.runner.controls.thinking(config.rollout)
         assert thinking is not None
-        LatentRecord(3, thinking.slots, rules, thinking.shifted).write(self.policy.model.generation_config)
+        record = replace(record or LatentRecord(3, None, Rules()), slots=thinking.slots, shifted=thinking.shifted)
+        record.write(self.policy.model.generation_config)
         self._shortest: dict[str, int] = {}  # by prompt, the length of its shortest correct completion in earlier steps
         self._correct: list[Rollout] = []  # of the step that is under way
         self._has_compared = False  # the latents within the groups of a step
