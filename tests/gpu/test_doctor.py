@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from sapwood.cli import app
@@ -47,6 +48,24 @@ def test_each_broken_path_is_named_and_the_others_are_still_checked(tiny_model, 
         result = run(f"model={tiny_model}")
     verdicts = [word for word in result.stdout.split() if word in ("yes", "NO")]
     assert result.exit_code == 1 and verdicts == ["NO", "yes", "NO", "yes"] and "ZeroDivisionError" in result.stdout
+
+
+def test_a_plain_baseline_that_does_not_fit_is_no_fault_of_the_fast_path(tiny_model, monkeypatch):
+    def rate(tokens, step, device, own=doctor._rate):
+        if any(isinstance(each, doctor.Scorer) and not each.runner.packed for each in getattr(step, "args", ())):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return own(tokens, step, device)
+
+    monkeypatch.setattr(doctor, "_rate", rate)
+    result = run(f"model={tiny_model}", "model.device=cpu", "model.precision=fp32")
+    assert result.exit_code == 0 and result.stdout.count("out of memory") == 1
+
+
+def test_a_model_that_stops_the_self_check_still_gets_a_report(tiny_model, monkeypatch):
+    monkeypatch.setattr(doctor, "make_scorer", lambda *_: 1 / 0)
+    result = run(f"model={tiny_model}", "--json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 1 and "torch" in report["versions"] and "ZeroDivisionError" in report["paths"][0]["note"]
 
 
 @pytest.mark.parametrize("setting", ["model.quantization=nf4", "train.steps=3"])

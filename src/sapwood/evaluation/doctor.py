@@ -30,7 +30,7 @@ from sapwood.engine.probe import TOLERANCE, differences, errors, follow, probe_i
 from sapwood.engine.runner import ModelRunner
 from sapwood.engine.scorer import ForwardOptions, Scorer
 from sapwood.engine.setup import make_scorer
-from sapwood.errors import first_line
+from sapwood.errors import SapwoodError, first_line, is_out_of_memory
 from sapwood.models.load import load_language_model
 from sapwood.runtime.device import Placement, place, send
 from sapwood.sampling.check import decoding_error
@@ -70,7 +70,7 @@ class Finding:
     agrees: bool
     error: float | None = None  # relative to the plain result; for decoding, in nats a token
     tokens_per_second: float | None = None
-    plain_tokens_per_second: float | None = None
+    plain_tokens_per_second: float | None = None  # also None if the plain way ran out of memory
     note: str = ""
 
 
@@ -99,15 +99,28 @@ def examine(config: Config) -> Iterator[Finding]:
         model = _random_model("qwen3", ["sliding_attention", "full_attention"], workload, placement)
     else:
         model = load_language_model(config.model, placement, config.adapter)
-    scorer = _scorer(model, config)
-    yield from _training(scorer, workload, config.train.compile)
-    if scorer.runner.separate_head:
-        yield _guarded("Head", partial(_head, scorer.runner, workload))
-    yield _guarded("Decoding", partial(_decoding, scorer, workload))
+    yield from _findings(model, config, workload)
     if is_random:
-        del model, scorer
+        del model
         hybrid = _random_model("lfm2", ["conv", "full_attention"], workload, placement)
-        yield from _training(_scorer(hybrid, config), workload, config.train.compile)
+        yield from _findings(hybrid, config, workload, training_only=True)
+
+
+def _findings(
+    model: PreTrainedModel, config: Config, workload: Workload, *, training_only: bool = False
+) -> Iterator[Finding]:
+    # Only the embeddings are trained, so the gradient goes through every layer, and a large model fits.
+    model.requires_grad_(False).get_input_embeddings().requires_grad_(True)
+    try:
+        scorer = make_scorer(model, config)
+    except Exception as error:
+        yield _failure("Self-check", error)
+        return
+    yield from _training(scorer, workload, config.train.compile)
+    if not training_only:
+        if scorer.runner.separate_head:
+            yield _guarded("Head", partial(_head, scorer.runner, workload))
+        yield _guarded("Decoding", partial(_decoding, scorer, workload))
 
 
 def _random_model(family: str, kinds: list[str], workload: Workload, placement: Placement) -> PreTrainedModel:
@@ -121,19 +134,17 @@ def _random_model(family: str, kinds: list[str], workload: Workload, placement: 
         return AutoModelForCausalLM.from_config(config, dtype=placement.dtype).to(placement.device).eval()
 
 
-def _scorer(model: PreTrainedModel, config: Config) -> Scorer:
-    """Only the embeddings are trained, so the gradient goes through every layer, and a large model fits."""
-    model.requires_grad_(False).get_input_embeddings().requires_grad_(True)
-    return make_scorer(model, config)
-
-
 def _guarded(path: str, check: Callable[[], Finding]) -> Finding:
     try:
         return check()
-    except Unsupported as error:
-        return Finding(path, False, note=str(error))
     except Exception as error:
-        return Finding(path, False, note=f"it raised {type(error).__name__}: {first_line(error)}")
+        return _failure(path, error)
+
+
+def _failure(path: str, error: Exception) -> Finding:
+    if isinstance(error, Unsupported | SapwoodError):
+        return Finding(path, False, note=str(error))
+    return Finding(path, False, note=f"it raised {type(error).__name__}: {first_line(error)}")
 
 
 def _trees(runner: ModelRunner, workload: Workload) -> list[Tree]:
@@ -155,6 +166,16 @@ def _rate(tokens: int, run: Callable[[], object], device: torch.device) -> float
     return tokens / min(seconds() for _ in range(TIMINGS))
 
 
+def _plain_rate(tokens: int, run: Callable[[], object], device: torch.device) -> float | None:
+    """None if it does not fit, which is no fault of the fast path."""
+    try:
+        return _rate(tokens, run, device)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
 def _plain(scorer: Scorer) -> Scorer:
     """Padded rows and full logits. It runs within `own_attention`."""
     return replace(scorer, runner=replace(scorer.runner, path="plain", separate_head=False))
@@ -170,9 +191,9 @@ def _training(scorer: Scorer, workload: Workload, is_compiled: bool) -> Iterator
         runner.model.zero_grad()
 
     @cache
-    def plain_rate() -> float:
+    def plain_rate() -> float | None:
         with runner.own_attention(), torch.compiler.set_stance("force_eager"):
-            return _rate(tokens, partial(step, _plain(scorer)), scorer.device)
+            return _plain_rate(tokens, partial(step, _plain(scorer)), scorer.device)
 
     def check(path: str, fast: ModelRunner) -> Finding:
         probe = list(trees[0].branches[:3])
@@ -242,7 +263,7 @@ def _decoding(scorer: Scorer, workload: Workload) -> Finding:
         generate = partial(
             runner.model.generate, rows, attention_mask=torch.ones_like(rows), generation_config=settings
         )
-        plain_rate = _rate(len(rows) * count, generate, scorer.device)
+        plain_rate = _plain_rate(len(rows) * count, generate, scorer.device)
     gap = (torch.tensor([completion.logprobs for completion in completions]) - expected.cpu()).abs().mean().item()
     # Rounding alone parts a training pass from a plain one, by more in some models than in others.
     rounding = (scorer.table(trees, options=ForwardOptions(trees[0].distribution)) - expected).abs().mean().item()

@@ -20,7 +20,9 @@ def show(machine: Mapping[str, Any], findings: Sequence[Finding]) -> None:
     table = Table("Path", "Agrees", *figures, box=None, pad_edge=False)
     for each in findings:
         fast, plain = each.tokens_per_second, each.plain_tokens_per_second
-        speeds = [f"{fast:,.0f}", f"{plain:,.0f}", f"{fast / plain:.1f}x"] if fast and plain else ["-"] * 3
+        speeds = [f"{fast:,.0f}", "out of memory", "-"] if fast else ["-"] * 3
+        if fast and plain:
+            speeds[1:] = f"{plain:,.0f}", f"{fast / plain:.1f}x"
         table.add_row(
             each.path, "yes" if each.agrees else "NO", "-" if each.error is None else f"{each.error:.1e}", *speeds
         )
