@@ -20,6 +20,7 @@ from sapwood.runtime.device import Placement
 from sapwood.trees.tree import Branch, Tree
 from tests.support import plain, steps
 from tests.support.clients import ROWS, client_of, gradients, odd_loss
+from tests.support.hybrids import FORKED
 from tests.support.launch import launch
 from tests.support.parallel import assert_alike
 from tests.support.simulated_cuda import cuda, simulated_cuda
@@ -176,6 +177,24 @@ def test_a_failed_packs_memory_is_freed(deeper, caplog):
         client.forward_backward(groups(2, 50, 2, 30), total)
         plain.assert_same_gradients({name: each.cpu() for name, each in gradients(client).items()}, expected)
     assert len(warnings_of(caplog)) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_5_text", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}),
+        ("granitemoehybrid", {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_chunk_size": 256}),
+    ],
+)
+def test_the_estimate_covers_a_hybrids_scan(name, options, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "max_position_embeddings": 1024, "initializer_range": 0.05}
+    folder = save_model(tmp_path, name, **FORKED[name] | sizes | options)
+    with simulated_cuda() as card:
+        client = client_of(folder, **{"model.precision": "bf16", "train.micro_batch_tokens": 9999})
+        estimate = Footprint.of(client.scorer.runner, client._setup.config).bytes(1024)
+        torch.cuda.reset_peak_memory_stats()
+        client.forward_backward(groups(2, 256, 1, 257), total)
+    assert 0.4 * estimate < card.peak < estimate
 
 
 @pytest.mark.gpu

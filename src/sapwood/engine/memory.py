@@ -24,6 +24,7 @@ from sapwood.engine.head.lm_head import CHUNK_LOGITS
 from sapwood.engine.probe import probe_ids, trace
 from sapwood.engine.runner import ModelRunner
 from sapwood.engine.selective_recomputation import RECIPES
+from sapwood.engine.state_cache import scan_chunk
 from sapwood.errors import first_line, is_out_of_memory
 from sapwood.models.skeleton import Weights
 from sapwood.runtime.device import Placement
@@ -115,7 +116,8 @@ def _kept_per_token(runner: ModelRunner) -> float:
             trace(runner, [Branch.completion(ids[:1], ids[1:])])
         return sum(sizes.values())
 
-    return (kept(64) - kept(32)) / 32  # the weights are saved too, and cancel
+    chunk = max(32, scan_chunk(runner.model.config.get_text_config()))  # a hybrid's scan pads to whole chunks
+    return (kept(2 * chunk) - kept(chunk)) / chunk  # the weights are saved too, and cancel
 
 
 def skeleton_kept_per_token(model: PreTrainedModel, *, recomputes: bool) -> float:
