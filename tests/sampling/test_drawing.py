@@ -16,3 +16,12 @@ def test_a_draw_by_blocks_inverts_the_whole_cumulative_sum(vocabulary):
         np.searchsorted(row, u * row[-1], side="right") for row, u in zip(weights.cumsum(1), uniforms, strict=True)
     ]
     assert draw(torch.tensor(weights).float(), torch.tensor(uniforms), None, 1.0).tolist() == expected
+
+
+def test_under_top_p_a_rows_token_does_not_depend_on_a_flat_row_beside_it():
+    generator, vocabulary = torch.Generator().manual_seed(0), 49152
+    rows = (5 * torch.randn(40, vocabulary, generator=generator)).bfloat16().float().softmax(-1)  # with many ties
+    rows[-1] = 1 / vocabulary
+    uniforms = torch.rand(40, dtype=torch.float64, generator=generator)
+    alone = [draw(row[None], uniform[None], None, 0.9).item() for row, uniform in zip(rows, uniforms, strict=True)]
+    assert draw(rows, uniforms, None, 0.9).tolist() == alone

@@ -40,7 +40,7 @@ def choose(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
         for row, marks in zip(penalised, seen.scatter_(1, tokens[places, None], True), strict=True):
             jobs[row].seen = marks
         torch.exp(logp, out=probabilities)
-    entropy = -probabilities.mul_(logp).sum(-1)
+    entropy = -probabilities.mul_(logp).nansum(-1)  # a token that the model masks gives 0 × −∞
     chosen = torch.stack([tokens.float(), logp.gather(1, tokens[:, None])[:, 0], entropy], 1)
     if not (count := min(max(job.request.top_logprobs for job in jobs), logp.shape[1])):
         return chosen
@@ -73,10 +73,17 @@ def draw(probabilities: Tensor, uniforms: Tensor, top_k: int | None, top_p: floa
     # On a CPU, sorting a whole vocabulary is slow, and is needed only when the likeliest few fall short of top_p.
     # A GPU would have to be waited for, to know that.
     likeliest, candidates = probabilities.topk(min(top_k or (256 if probabilities.is_cpu else vocabulary), vocabulary))
-    if top_k is None and probabilities.is_cpu and (likeliest.sum(-1) < top_p).any():
-        likeliest, candidates = probabilities.topk(vocabulary)
     if top_k is not None:
-        likeliest = likeliest / likeliest.sum(-1, keepdim=True)
+        return _among(likeliest / likeliest.sum(-1, keepdim=True), candidates, uniforms, top_p)
+    tokens = _among(likeliest, candidates, uniforms, top_p)
+    # Only those rows, since the two sorts order ties differently, and a row's token must not depend on its mates.
+    if probabilities.is_cpu and (is_short := likeliest.sum(-1) < top_p).any():
+        likeliest, candidates = probabilities[is_short].topk(vocabulary)
+        tokens[is_short] = _among(likeliest, candidates, uniforms[is_short], top_p)
+    return tokens
+
+
+def _among(likeliest: Tensor, candidates: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
     picks, _ = _invert(likeliest * (likeliest.cumsum(-1) - likeliest < top_p), uniforms)
     return candidates.gather(1, picks)[:, 0]
 

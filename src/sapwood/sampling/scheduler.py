@@ -192,7 +192,7 @@ class Scheduler:
         self._sweep()
 
     def _record(self, job: Job, token: int, logp: float, entropy: float, top: list[float]) -> None:
-        if math.isnan(entropy):
+        if math.isnan(logp):
             raise SapwoodError("The model's logits are not finite. Check its weights.")
         completion, vocabulary = job.completion, self._vocabulary
         if thinking := vocabulary.thinking:
