@@ -1,11 +1,13 @@
 """Whole runs on episodes: rewards at each turn, images, the official client, several processes and kills."""
 
 import asyncio
+import gc
 import math
 import random
 import signal
 import threading
 import time
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -18,6 +20,7 @@ from sapwood.config.root import Config
 from sapwood.data.prepare import prepare_data
 from sapwood.episodes import pacing
 from sapwood.errors import SapwoodError
+from sapwood.sampling.kv_cache import KVCache
 from tests.support import parallel, plain, plain_vision, runs, steps
 from tests.support.episodes import Game, game, samples, train_and_die
 from tests.support.image_rows import question
@@ -148,6 +151,19 @@ def test_an_agent_that_crashes_is_left_out_and_one_that_runs_out_of_turns_is_sco
     ]
     with pytest.raises(SapwoodError, match=r"2 of 2 episodes failed.*chatty raised RuntimeError: Crashed \(at "):
         sapwood.train(settings(given, {"train": {"batch_size": 1}}, output="stops"))
+
+
+def test_an_agents_error_keeps_no_kv_cache_alive_through_training(settings, monkeypatch):
+    caches, alive, grow = weakref.WeakSet(), [], KVCache.grow
+    monkeypatch.setattr(KVCache, "grow", lambda cache, capacity: caches.add(cache) or grow(cache, capacity))
+    rollout = {"agent": chatty, "group_size": 2, "max_turns": 2, "max_new_tokens": 3}
+    given = {"data": {"train": steps.questions(3)[1:]}, "rollout": rollout, "reward": steps.varied}
+    gc.disable()
+    try:
+        sapwood.train(settings(given), [lambda line: alive.append(len(caches))])
+    finally:
+        gc.enable()
+    assert alive == [0]
 
 
 def test_an_environment_that_gives_no_reward_needs_one(settings):

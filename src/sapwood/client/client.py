@@ -301,9 +301,12 @@ class TrainingClient:
         """As `map`, for an `action` that samples. With `once`, processes that split a layer do not each repeat it."""
         sampler = LocalSampler.of(self.scorer, settings, self._setup.renderer)
         with self.unsharded():
-            if once and self._processes.settings.tensor > 1:
-                return relayed(self._processes, sampler, items, action)
-            return self._processes.dp_map(items, partial(action, sampler), runs_model=True)
+            try:
+                if once and self._processes.settings.tensor > 1:
+                    return relayed(self._processes, sampler, items, action)
+                return self._processes.dp_map(items, partial(action, sampler), runs_model=True)
+            finally:
+                sampler.cancel_all()  # the traceback of an error in an agent can keep the sampler alive
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:

@@ -138,6 +138,7 @@ class LocalSampler(Sampler):
                 self._changed.notify_all()
 
     def cancel_all(self) -> None:
+        """It also frees the KV cache."""
         with self.paused(), self._changed:
             for job in self._arrived:
                 self.cancel(job)
