@@ -38,7 +38,7 @@ def measure(options):
     model, config = client.model, client.model.config
     ids = torch.randint(100, 1000, (2, options.completions, PROMPT), generator=torch.Generator().manual_seed(0))
     first, second = ([{"prompt_ids": row} for row in rows] for rows in ids.tolist())
-    client.sample(first, max_new_tokens=16)  # the first call checks decoding, and captures its graphs
+    client.sample(first, max_new_tokens=16)  # the first call checks decoding. Each captures its own graphs.
     taken, groups = seconds(lambda: client.sample(second, max_new_tokens=options.new_tokens))
     lengths = [len(completion.ids) for (completion,) in groups]
     untied = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes

@@ -17,6 +17,7 @@ from sapwood.trees.packing import Pack
 from sapwood.trees.tree import Branch
 from tests.support import plain
 from tests.support.attention import WINDOWS, dense, random_pack, random_states, saved_bytes, visibility
+from tests.support.clients import ROWS, client_of, odd_loss
 from tests.support.families import family
 from tests.support.simulated_cuda import CUDA, cuda, simulated_cuda
 
@@ -122,7 +123,7 @@ def too_old(call):
 @pytest.mark.parametrize("flaw", [top_left, wider_window, too_old])
 def test_a_kernel_that_fails_its_check_gives_way_to_sdpa_in_one_line(flaw, caplog, monkeypatch):
     check_attention.cache_clear()
-    monkeypatch.setattr(VarlenAttention, "_call", lambda *given, own=VarlenAttention._call: flaw(own(*given)))
+    monkeypatch.setattr(varlen, "_call", lambda *given, own=varlen._call: flaw(own(*given)))
     with simulated_cuda() as card:
         runner = make_runner(family("mistral").to(CUDA, torch.bfloat16))
         with card.counted() as counts:
@@ -130,3 +131,13 @@ def test_a_kernel_that_fails_its_check_gives_way_to_sdpa_in_one_line(flaw, caplo
     (line,) = [record.getMessage() for record in caplog.records if record.name.startswith("sapwood")]
     assert runner.packed and "FlashAttention failed its check" in line and "\n" not in line
     assert counts.calls["sdpa"] and not counts.calls["_varlen_attn"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"train.activation_checkpointing": True}])
+def test_the_models_own_attention_never_goes_to_cudnn(settings, tiny_model):
+    with simulated_cuda() as card:
+        client = client_of(tiny_model, **{"train.packing": False, "model.precision": "bf16"} | settings)
+        with card.counted() as counts:
+            client.forward_backward(map(client.render, ROWS), odd_loss)
+            client.sample([{"prompt": "Go"}], max_new_tokens=2)
+    assert counts.calls["sdpa"] and not counts.calls["sdpa_that_may_take_cudnn"]

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from sapwood.engine.attention import varlen
 from sapwood.sampling import scheduler
 from sapwood.sampling.attention import GatheredAttention
 from sapwood.sampling.completions import Request
+from sapwood.sampling.graphs import Graph
+from tests.support import families
 from tests.support.decoders import assert_decoded_plainly, plain_logp, sampler_of
 from tests.support.simulated_cuda import CUDA, cuda, simulated_cuda
 from tests.support.thinking import Case
@@ -34,14 +37,54 @@ def test_rows_far_longer_than_the_self_checks(name, options, caplog):
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=0.15)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "cap"), [("llama", 384), ("gemma2", None), ("gpt_oss", None), ("lfm2", None)])
+def test_completions_are_those_of_a_plain_decoder(name, cap):
+    prompts = [np.random.default_rng(length).integers(30, 200, length, dtype=np.int32) for length in (3, 61, 250)]
+    requests = [Request(prompt, [1, 2]) for prompt in prompts]
+    with cuda():
+        model = families.family(name)
+        model.set_experts_implementation("batched_mm" if name == "gpt_oss" else "eager")
+        sampler = sampler_of(model.to(CUDA), cache_tokens=cap, max_new_tokens=11)
+        groups = sampler.sample(requests)
+    for request, group in zip(requests, groups, strict=True):
+        for seed, completion in zip(request.seeds, group, strict=True):
+            assert_decoded_plainly(families.family(name), request.prompt, seed, completion, sampler.settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("torch_2_11", [False, True])
+@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("mistral", {"sliding_window": 40})])
+def test_next_turns_go_on_from_their_pages_in_one_call_a_layer(name, options, torch_2_11, monkeypatch):
+    """The simulated kernel takes float32, so there the match is close."""
+    calls, attend_in = [], varlen.attend_in
+    turns = [IDS[start : start + 290 + start] for start in range(5)]
+    with cuda(float32_flash=True, torch_2_11=torch_2_11) as card:
+        dtype, tolerance = (torch.float32, 3e-4) if card.is_simulated else (torch.bfloat16, 0.15)
+        model = make_model(name, max_position_embeddings=512, **options).to(CUDA, dtype)
+        sampler = sampler_of(model, stops=(), max_new_tokens=2)
+        sampler.sample([Request(turn[:270], [1], keep=True) for turn in turns])
+        monkeypatch.setattr(varlen, "attend_in", lambda *given: calls.append(given[:2]) or attend_in(*given))
+        groups = sampler.sample([Request(turn, [2]) for turn in turns])
+    new = sum(len(turn) - 256 for turn in turns)
+    assert [(len(each), len(queries)) for each, queries in calls] == [(1, new)] * model.config.num_hidden_layers
+    twin = make_model(name, max_position_embeddings=512, **options).to(dtype).float()
+    for turn, (completion,) in zip(turns, groups, strict=True):
+        expected = plain_logp(twin, turn, completion.ids)[range(2), completion.ids]
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-def test_images_and_latents_go_through_graphs(family):
-    with simulated_cuda() as card:
+def test_images_and_latents_go_through_graphs(family, monkeypatch, caplog):
+    replays = []
+    monkeypatch.setattr(Graph, "__call__", lambda *given, own=Graph.__call__: replays.append(1) or own(*given))
+    with cuda():
         case = Case(family)
         case.scorer.runner.model.to(CUDA)
-        with card.counted() as counts:
-            groups = case.sample(case.requests(2))
-    assert counts.calls["graph"] and any(completion.latents for completion in groups[0])
+        groups = case.sample(case.requests(2))
+        case.scorer.runner.model.cpu()
+    assert replays and "without CUDA graphs" not in caplog.text and any(completion.latents for completion in groups[0])
     for prompt, group in zip(case.prompts, groups, strict=True):
         for completion in group:
             case.check(prompt, completion)

@@ -77,16 +77,13 @@ def test_the_fallback_decodes_a_model_that_trains_on_packs(monkeypatch):
     assert sampler.scorer.runner.packed and decoding_error(sampler.scorer)[1] < 1e-4
 
 
-@pytest.mark.parametrize(("name", "cap"), [("llama", 384), ("gemma2", None), ("gpt_oss", None), ("lfm2", None)])
-def test_on_a_gpu_completions_are_those_of_a_plain_decoder(name, cap):
-    with simulated_cuda():
-        model = family(name)
-        model.set_experts_implementation("batched_mm" if name == "gpt_oss" else "eager")
-        sampler = sampler_of(model.to(CUDA), cache_tokens=cap, max_new_tokens=11)
-        groups = sampler.sample(REQUESTS)
-    for request, group in zip(REQUESTS, groups, strict=True):
-        for seed, completion in zip(request.seeds, group, strict=True):
-            assert_decoded_plainly(family(name), request.prompt, seed, completion, sampler.settings)
+def test_a_token_that_the_model_masks_is_no_fault_at_a_low_temperature():
+    model, twin = make_model(), make_model()
+    for each in (model, twin):
+        each.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor([5]), -3.4e38))
+    (completion, _), *_ = sampler_of(model, temperature=0.7).sample(REQUESTS[:1])
+    logp = plain_logp(twin, PROMPTS[0], completion.ids, 0.7)
+    assert completion.entropy == pytest.approx(torch.special.entr(logp.exp()).sum(-1).tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("torch_2_11", "kernel"), [(False, "varlen_attn on pages"), (True, "gathered pages")])

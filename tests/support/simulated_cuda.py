@@ -200,7 +200,10 @@ class SimulatedCard(Card):
         if name == "copy_":
             return
         allowed = list(_tensors(arguments[1])) if name in INDEXING else []
-        needed = [*_written(operator, arguments, options), *(tensor for tensor in on_host if tensor.ndim)]
+        needed = [
+            *_written(operator, arguments, options),
+            *(tensor for tensor in on_host if tensor.ndim or name in ("cat", "stack")),
+        ]
         if any(not self.holds(tensor) and all(tensor is not each for each in allowed) for tensor in needed):
             raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu, in {name}")
 
@@ -268,6 +271,8 @@ class _Answers(TorchFunctionMode):
                 return own(*arguments, **options)
             if function is torch.nn.functional.scaled_dot_product_attention and card.holds(arguments[0]):
                 card.count("sdpa" if _has_fused_kernel(*arguments, **options) else "quadratic_sdpa")
+                if torch.backends.cuda.cudnn_sdp_enabled():
+                    card.count("sdpa_that_may_take_cudnn")
             if options.get("pin_memory"):
                 options = options | {"pin_memory": False}
             if (device := options.get("device")) is None:

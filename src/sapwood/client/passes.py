@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import TypeVar
 
 import numpy as np
@@ -68,7 +68,7 @@ class ForwardPass:
             if torch.is_grad_enabled():
                 parts = [torch.as_tensor(t.values).sum() * (t.weight / t.divisor) for t in terms.values() if t.weight]
                 # The processes' gradients are averaged, and their shares of the loss must add up.
-                (torch.stack(parts).sum() * processes.dp_size).backward()
+                (reduce(torch.add, parts) * processes.dp_size).backward()
             _merge(totals, terms)
             tokens += output.size
         return totals, tokens

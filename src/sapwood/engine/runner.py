@@ -26,7 +26,7 @@ from sapwood.engine.size import Size, attention_flops
 from sapwood.engine.state_cache import State, StateCache, scan_chunk
 from sapwood.engine.vision import Vision
 from sapwood.errors import SapwoodError
-from sapwood.runtime.device import send
+from sapwood.runtime.device import send, without_cudnn
 from sapwood.runtime.meter import FLOPS
 from sapwood.trees.packing import Indices, Pack
 from sapwood.trees.stages import NARROWEST, Cuts, Stage, stages_of
@@ -118,7 +118,8 @@ class ModelRunner:
             if self.packed:
                 return self.parallel.forward(lambda: self._run_packed(branches, options, None if routers else wanted))
             run = self._run_forked if self.path == "forked" else self._run_padded
-            return self.parallel.forward(lambda: run(branches, options))
+            with without_cudnn():
+                return self.parallel.forward(lambda: run(branches, options))
 
     def states_of(self, output: Any) -> Tensor:
         if not self.separate_head:

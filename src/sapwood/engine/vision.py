@@ -17,7 +17,7 @@ from sapwood.models.identity import weights_key
 from sapwood.models.quantize import is_quantized
 from sapwood.models.vision import encoder_of, has_axes, image_processor_of, is_trained
 from sapwood.runtime.caches import FeatureCache
-from sapwood.runtime.device import send
+from sapwood.runtime.device import send, without_cudnn
 from sapwood.runtime.hashing import digest
 from sapwood.trees.packing import Indices
 from sapwood.trees.tree import Branch, Image
@@ -99,7 +99,8 @@ class Vision:
         encode = self._model.base_model.get_image_features
         taken = inspect.signature(encode).parameters
         inputs = {name: tensor for name, tensor in self._pixels.inputs(image).items() if name in taken}
-        output = encode(**to_model(inputs, self._model), return_dict=True)
+        with without_cudnn():
+            output = encode(**to_model(inputs, self._model), return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.cat([torch.cat([part.reshape(-1, part.shape[-1]) for part in _parts(x)]) for x in levels], -1)
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.errors import SapwoodError
+from sapwood.runtime.device import without_cudnn
 
 
 def layers_of(decoder: nn.Module) -> list[nn.Module]:
@@ -31,5 +32,8 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
 
 
 def _checkpointed(forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    run = partial(forward, **options)
+    def run(*given: Any) -> Any:
+        with without_cudnn():  # both passes must take the same kernel
+            return forward(*given, **options)
+
     return checkpoint(run, *arguments, use_reentrant=False) if torch.is_grad_enabled() else run(*arguments)

@@ -1,11 +1,13 @@
 """Picks the device and the compute type."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sapwood.config.model import ModelSettings
 from sapwood.errors import SapwoodError
@@ -45,6 +47,11 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(values)
     is_upload = device.type == "cuda" and tensor.is_cpu
     return tensor.pin_memory().to(device, non_blocking=True) if is_upload else tensor.to(device)
+
+
+def without_cudnn() -> AbstractContextManager[object]:
+    """On Hopper, attention would otherwise go to cuDNN, which builds a plan for each new shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel, varlen
+from torch.nn.attention import varlen
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from sapwood.engine.attention.blocks import CUDA_KERNELS
 from sapwood.engine.attention.interface import Layer, Window
+from sapwood.runtime.device import without_cudnn
 from sapwood.sampling.kv_cache import KVCache, LayerShape
 
 GATHERED = 1 << 27  # the most numbers in one copy of keys
@@ -132,7 +132,7 @@ class GatheredAttention(StepAttention):
         # The query heads of one key head stand in the place of tokens, so that its keys are not repeated.
         grouped = query.unflatten(1, (keys.shape[1], -1))
         if layer.is_plain:
-            with sdpa_kernel(CUDA_KERNELS):
+            with without_cudnn():
                 return scaled_dot_product_attention(grouped, keys, values, visible, scale=layer.scale).flatten(1, 2)
         logits = grouped.float() @ keys.float().mT
         weights = layer.weights(logits.flatten(1, 2)[:, :, None], visible)

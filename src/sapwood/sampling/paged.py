@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import groupby
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.engine.attention.blocks import LONG_BLOCK, attend
+from sapwood.engine.attention import varlen
 from sapwood.engine.attention.interface import Attention, Layer
 from sapwood.engine.inputs import Tokens, is_text, within_images
 from sapwood.engine.scorer import Scorer
@@ -19,6 +19,7 @@ from sapwood.runtime.device import send
 from sapwood.runtime.meter import FLOPS
 from sapwood.sampling.attention import StepAttention, VarlenAttention
 from sapwood.sampling.completions import Job
+from sapwood.sampling.continuation import Continuation, ContinuationAttention
 from sapwood.sampling.graphs import Graph
 from sapwood.sampling.kv_cache import KVCache, LayerShape, memory_for_cache
 from sapwood.sampling.pages import Pages
@@ -164,31 +165,19 @@ class PagedDecoder:
 
     def _extend(self, prefills: list[_Prefill]) -> Tensor:
         """The others run end to end, each against a copy of its pages."""
-        device, layers = self._device, count()
         inputs = [self._inputs([each], Pack.of([each.branch])) for each in prefills]
         ends = np.cumsum([len(each.branch) - each.start for each in prefills])
         paths = [np.arange(end - len(each.branch), end) for each, end in zip(prefills, ends, strict=True)]
-        tables = [send(np.array(self._rows[each.jobs[0]].pages), device) for each in prefills]
-
-        def against_pages(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            index, outputs = next(layers), []
-            for each, path, table in zip(prefills, paths, tables, strict=True):
-                keys, values = (part.to(query.dtype).contiguous() for part in self._cache.gather(index, table))
-                for start in range(each.start, len(path), LONG_BLOCK):
-                    stop = min(start + LONG_BLOCK, len(path))
-                    first = max(0, start - layer.window.size) if layer.window else 0
-                    seen, own = torch.arange(first, stop, device=device), torch.arange(start, stop, device=device)
-                    visible = seen <= own[:, None]
-                    if layer.window:
-                        visible &= layer.window.allows(own[:, None], seen[None])
-                    queries = query[path[start] : path[stop - 1] + 1]
-                    outputs.append(attend(queries, keys[first:stop], values[first:stop], layer, visible))
-            return torch.cat(outputs)
-
+        continuations = [
+            Continuation(range(path[each.start], path[-1] + 1), len(path), np.array(self._rows[each.jobs[0]].pages))
+            for each, path in zip(prefills, paths, strict=True)
+        ]
+        has_varlen = self._runner.attention is varlen.VarlenAttention  # which has passed its check
+        attention = ContinuationAttention(self._cache, continuations, has_varlen=has_varlen)
         rows = [tokens[each.start :] for each, (tokens, _) in zip(prefills, inputs, strict=True)]
         tokens = torch.cat(cast("list[Tensor]", rows)) if len(rows) > 1 else rows[0]
         positions = torch.cat([p[..., each.start :] for each, (_, p) in zip(prefills, inputs, strict=True)], -1)
-        return self._fill(prefills, paths, tokens, positions, against_pages)
+        return self._fill(prefills, paths, tokens, positions, attention)
 
     def _inputs(self, prefills: list[_Prefill], pack: Pack) -> tuple[Tokens, Tensor]:
         """The pack's tokens and positions. Text goes on from the largest position so far, which images move."""

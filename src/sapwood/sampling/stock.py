@@ -13,7 +13,7 @@ from transformers import Cache
 
 from sapwood.engine.inputs import Tokens, as_argument
 from sapwood.engine.runner import ModelRunner
-from sapwood.runtime.device import send
+from sapwood.runtime.device import send, without_cudnn
 from sapwood.runtime.meter import FLOPS
 from sapwood.sampling.completions import Job
 from sapwood.sampling.kv_cache import memory_for_cache
@@ -138,7 +138,7 @@ class StockDecoder:
     def _run(self, rows: Tokens, count: int, options: dict[str, Any]) -> tuple[Tensor, Cache | None]:
         runner = self._runner
         FLOPS.total += runner.size.flops(count)
-        with runner.own_attention():
+        with runner.own_attention(), without_cudnn():
             output = runner.module(**as_argument(rows), use_cache=self._caching.is_used, **options)
         cache = getattr(output, runner.cache_argument, None)
         return runner.states_of(output)[:, -1], cache if self._caching.is_used and isinstance(cache, Cache) else None

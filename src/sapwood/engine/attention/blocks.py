@@ -12,13 +12,12 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from sapwood.engine.attention.explicit import Tile, attend_explicitly
 from sapwood.engine.attention.interface import Layer, Window
-from sapwood.runtime.device import send
+from sapwood.runtime.device import send, without_cudnn
 from sapwood.trees.packing import Pack
 
 SHORT_BLOCK = 96  # short spans share a block of up to this many tokens, to save on kernel launches
@@ -26,8 +25,6 @@ LONG_BLOCK = 512  # the most queries in a block that needs a mask
 KEPT_KEYS = 4  # for each token of a pack. Past that, a block that needs a mask keeps nothing for the backward pass.
 SHALLOW, TILE = 320, 64  # in bf16 on a CPU, a pack of a lower mean depth keeps its weights, in tiles of TILE queries
 FLASH_HEAD = 256  # the largest head size that FlashAttention takes
-# On Hopper, SDPA would otherwise choose cuDNN, which builds a plan for each new shape.
-CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -176,7 +173,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor | None) -
         # CUDA's other fused kernel has no grouped heads, and the fallback is quadratic in memory.
         k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
     q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in (q, k, v))
-    with sdpa_kernel(CUDA_KERNELS) if q.is_cuda else nullcontext():
+    with without_cudnn() if q.is_cuda else nullcontext():
         output = scaled_dot_product_attention(
             q, k, v, bias, layer.dropout, bias is None, scale=layer.scale, enable_gqa=q.shape[1] != k.shape[1]
         )

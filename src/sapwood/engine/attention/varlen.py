@@ -5,7 +5,7 @@ up with the last key, which is just the rule of a tree, and a sliding window the
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from sapwood.engine.attention.blocks import FLASH_HEAD, PackAttention
 from sapwood.engine.attention.interface import Layer, Window
-from sapwood.runtime.device import send
+from sapwood.runtime.device import send, without_cudnn
 from sapwood.trees.packing import Indices, Pack
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -58,39 +58,51 @@ class VarlenAttention(PackAttention):
         size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
         q, k, v = (_padded(states, size) for states in (query, key, value))
         if (kind := (window and window.size, q.shape, k.shape)) not in self._calls:
-            self._calls[kind] = list(self._plan(window, q, k))
-        output = _Attend.apply(q, k, v, self._calls[kind], layer.scale)
+            self._calls[kind] = plan(self._paths(), window, q, k)
+        output = attend_in(self._calls[kind], q, k, v, layer.scale)
         return output if size == value.shape[-1] else output[..., : value.shape[-1]]
 
-    def _plan(self, window: Window | None, q: Tensor, k: Tensor) -> Iterator[Call]:
-        left = window.size - 1 if window else -1
-        # In the backward pass a key or value has a copy, a gradient, one for each query head, and one in float32.
-        key_bytes = 2 * ((2 * k[0].numel() + q[0].numel()) * k.itemsize + 4 * k[0].numel())
-        room = WORKSPACE_SHARE * torch.cuda.get_device_properties(q.device).total_memory
-        spans: list[range] = []
-        keys: list[Indices] = []
-        used, path = 0, np.empty(0, dtype=np.int64)
+    def _paths(self) -> Iterator[tuple[range, Indices]]:
+        path = np.empty(0, dtype=np.int64)
         for span in self.pack.spans():
-            depth = self.pack.depths[span.start]
-            path = np.concatenate([path[:depth], np.arange(span.start, span.stop)])
-            seen = path[max(0, depth - left) :] if window else path
-            needed = (len(seen) - len(span)) * key_bytes + TILE * 4 * q[0].numel()
-            if spans and used + needed > room:
-                yield self._call(spans, keys, left)
-                spans, keys, used = [], [], 0
-            spans.append(span)
-            keys.append(seen)
-            used += needed
-        yield self._call(spans, keys, left)
+            path = np.concatenate([path[: self.pack.depths[span.start]], np.arange(span.start, span.stop)])
+            yield span, path
 
-    def _call(self, spans: list[range], keys: list[Indices], left: int) -> Call:
-        counts, device = np.array([[0, *map(len, spans)], [0, *map(len, keys)]]), self.depths.device
-        cu_seq_q, cu_seq_k = send(counts.cumsum(1, dtype=np.int32), device)
-        # Given one query a sequence, the kernel takes a path that is meant for decoding.
-        max_q, max_k = np.maximum(counts.max(1), 2).tolist()
-        is_as_it_lies = counts[0].sum() == counts[1].sum() == len(self.pack)
-        gathered = None if is_as_it_lies else send(np.concatenate(keys), device)
-        return Call(slice(spans[0].start, spans[-1].stop), gathered, (cu_seq_q, cu_seq_k, max_q, max_k), (left, 0))
+
+def plan(paths: Iterable[tuple[range, Indices]], window: Window | None, q: Tensor, k: Tensor) -> list[Call]:
+    """For consecutive spans of `q`, each with the places in `k` of its path from the root to its own last token."""
+    left = window.size - 1 if window else -1
+    # In the backward pass a key or value has a copy, a gradient, one for each query head, and one in float32.
+    key_bytes = 2 * ((2 * k[0].numel() + q[0].numel()) * k.itemsize + 4 * k[0].numel())
+    room = WORKSPACE_SHARE * torch.cuda.get_device_properties(q.device).total_memory
+    groups: list[tuple[list[range], list[Indices]]] = []
+    used = 0
+    for span, path in paths:
+        seen = path[max(0, len(path) - len(span) - left) :] if window else path
+        needed = (len(seen) - len(span)) * key_bytes + TILE * 4 * q[0].numel()
+        if not groups or used + needed > room:
+            groups.append(([], []))
+            used = 0
+        groups[-1][0].append(span)
+        groups[-1][1].append(seen)
+        used += needed
+    return [_call(spans, keys, left, k) for spans, keys in groups]
+
+
+def _call(spans: list[range], keys: list[Indices], left: int, k: Tensor) -> Call:
+    counts = np.array([[0, *map(len, spans)], [0, *map(len, keys)]])
+    cu_seq_q, cu_seq_k = send(counts.cumsum(1, dtype=np.int32), k.device)
+    # Given one query a sequence, the kernel takes a path that is meant for decoding.
+    max_q, max_k = np.maximum(counts.max(1), 2).tolist()
+    is_as_it_lies = counts[0].sum() == counts[1].sum() == len(k)
+    gathered = None if is_as_it_lies else send(np.concatenate(keys), k.device)
+    return Call(slice(spans[0].start, spans[-1].stop), gathered, (cu_seq_q, cu_seq_k, max_q, max_k), (left, 0))
+
+
+def attend_in(calls: list[Call], q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """All three have one head size, which is a multiple of 8."""
+    with without_cudnn():  # the backward pass is FlashAttention's
+        return _Attend.apply(q, k, v, calls, scale)
 
 
 def _padded(states: Tensor, size: int) -> Tensor:
