@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 from dataclasses import replace
@@ -78,6 +79,16 @@ def test_each_familys_other_class_matches_a_plain_forward_too(model_type):
     folder = folder_of(model_type)
     scorer, branch = scorer_of(folder), completion_to(prompt_of(folder, [5], 2, [6], 0), [7, 8])
     assert scorer.runner.packed and scorer.runner.model.config.model_type == model_type
+    torch.testing.assert_close(
+        scorer.table([Tree((branch,))])[0], token_logps(stock(folder), branch), atol=2e-4, rtol=0
+    )
+
+
+def test_a_processor_may_cut_smaller_tiles_than_the_encoders_own(tmp_path):
+    folder, file = tiny_vision.save_model(tmp_path, "idefics3"), tmp_path / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_image_size": {"longest_edge": 16}}))
+    scorer, branch = scorer_of(folder), completion_to(prompt_of(folder, [5], 2, [6]), [7, 8])
+    assert scorer.runner.packed
     torch.testing.assert_close(
         scorer.table([Tree((branch,))])[0], token_logps(stock(folder), branch), atol=2e-4, rtol=0
     )

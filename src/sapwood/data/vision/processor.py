@@ -53,7 +53,7 @@ class ImageProcessor:
         self._name, self._tokenizer, self._config = source.name, tokenizer, config
         self._files = _processor_files(source, source.having(_IMAGE_FILE))
         self._kind = written_out(config) or _WRITTEN_OUT.get(self._processor_class)
-        self._tile_tokens = _tile_tokens(config) if self._kind is Tiles else 0
+        self._tile_tokens = _tile_tokens(config, self._settings) if self._kind is Tiles else 0
         self._ids: dict[Size, NDArray[np.int32]] = {}
         self._refusal: str | None = None
         self.placeholder: str | None = None
@@ -246,9 +246,10 @@ def _usual_processor(config: PreTrainedConfig) -> str:
     return str(PROCESSOR_MAPPING_NAMES.get(config.model_type, ""))
 
 
-def _tile_tokens(config: Any) -> int:
-    """How many features the model makes of one tile."""
-    return int((config.vision_config.image_size // config.vision_config.patch_size) ** 2 // config.scale_factor**2)
+def _tile_tokens(config: Any, settings: Mapping[str, Any]) -> int:
+    """How many features the model makes of one tile, which the processor may make smaller than the encoder's own."""
+    side = (settings.get("max_image_size") or {}).get("longest_edge", config.vision_config.image_size)
+    return int((side // config.vision_config.patch_size) ** 2 // config.scale_factor**2)
 
 
 def _processor_files(source: ModelSource, place: Place) -> dict[str, Any]:
