@@ -14,16 +14,19 @@ VLPO's steps and rate, which were then chosen by its training reward. SmolVLM's 
 import argparse
 import json
 import math
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import Idefics3Config, Idefics3ForConditionalGeneration, PreTrainedTokenizerFast
 
@@ -91,6 +94,17 @@ def save_small_model(folder: Path, rows: Path, seed: int) -> None:
     model.save_pretrained(folder)
 
 
+def save_smolvlm(folder: Path, name: str) -> None:
+    """The stock weights, with tiles of 192 pixels in place of 512: a token for each cell, as in the small model."""
+    shutil.copytree(snapshot_download(name, ignore_patterns=["onnx/*"]), folder, dirs_exist_ok=True)
+    side = {"longest_edge": 192}
+    for file, changes in (
+        ("preprocessor_config.json", {"size": side, "max_image_size": side}),
+        ("processor_config.json", {"image_seq_len": 9}),
+    ):
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+
+
 def kept(path: Path, make: Callable[[], Any]) -> Any:
     """What `make` gave, the first time that it ran to its end."""
     if not path.exists():
@@ -101,10 +115,10 @@ def kept(path: Path, make: Callable[[], Any]) -> Any:
 
 def run_seed(recipe: Recipe, data: Path, folder: Path, seed: int, share: float) -> dict[str, list[float]]:
     """For each line of the table, whether each held-out question was answered right."""
-    base, rows = recipe.model or str(folder / "base"), data / "train.jsonl"
+    base, rows = str(folder / "base"), data / "train.jsonl"
     folder.mkdir(parents=True, exist_ok=True)
-    if not recipe.model:
-        kept(folder / "base.json", lambda: save_small_model(folder / "base", rows, seed))
+    save = partial(save_smolvlm, name=recipe.model) if recipe.model else partial(save_small_model, rows=rows, seed=seed)
+    kept(folder / "base.json", lambda: save(folder / "base"))
     common = {"data.image_tokens": 64, "model.precision": "fp32"}
     fresh = {"model": base} | ({"adapter": "lora"} if recipe.model else {})
 
