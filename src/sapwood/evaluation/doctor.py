@@ -238,8 +238,9 @@ def _head(runner: ModelRunner, workload: Workload) -> Finding:
         return (logp := read()).detach(), torch.autograd.grad(logp.sum(), states)[0].flatten()
 
     error = max(errors(*pair).item() for pair in zip(with_gradient(fast), with_gradient(plain), strict=True))
-    rates = [_rate(len(states), partial(with_gradient, read), device) for read in (fast, plain)]
-    return Finding("Head, in chunks", error <= TOLERANCE[rounding_of(runner)], error, rates[0], rates[1])
+    rate = _rate(len(states), partial(with_gradient, fast), device)
+    plain_rate = _plain_rate(len(states), partial(with_gradient, plain), device)
+    return Finding("Head, in chunks", error <= TOLERANCE[rounding_of(runner)], error, rate, plain_rate)
 
 
 @torch.no_grad()
