@@ -25,9 +25,9 @@ class LatentRecord:
         if (saved := getattr(config, KEY, None)) is None:
             return None
         try:
-            optional = saved.get("shifted", False), saved.get("observation_tags")
-            return cls(saved["stage"], saved["slots"], Rules(**saved["rules"]), *optional)
-        except (AttributeError, KeyError, TypeError) as error:
+            required = saved["stage"], saved["slots"], Rules(**saved["rules"])
+            return cls(*required, saved.get("shifted", False), saved.get("observation_tags"))
+        except (KeyError, TypeError) as error:
             raise SapwoodError(
                 f"{KEY} in the model's generation_config.json cannot be read. Restore the file, or upgrade Sapwood."
             ) from error

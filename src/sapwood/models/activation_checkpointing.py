@@ -32,8 +32,11 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
 
 
 def _checkpointed(forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+
     def run(*given: Any) -> Any:
         with without_cudnn():  # both passes must take the same kernel
             return forward(*given, **options)
 
-    return checkpoint(run, *arguments, use_reentrant=False) if torch.is_grad_enabled() else run(*arguments)
+    return checkpoint(run, *arguments, use_reentrant=False)
