@@ -8,7 +8,7 @@ It then prints the share of held-out questions that each model answers right, gr
 where it stopped. `--share 0.02` cuts the rows and the steps down, to try the script out.
 
 The task, the held-out questions and the small model's settings were fixed before any model was scored, but for
-VLPO's steps and rate, which were then chosen by its training reward. SmolVLM's settings are not tuned.
+VLPO's steps and rate, which were then chosen by its training reward. SmolVLM's were chosen by training loss.
 """
 
 import argparse
@@ -51,7 +51,7 @@ class Recipe:
 
 RECIPES = {
     "small": Recipe(None, 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
-    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", 1200, 4, 2e-3, (100, 100, 300), 8, 2e-5),
+    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", 1200, 8, 2e-3, (50, 50, 280), 8, 2e-5),
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
