@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -57,6 +58,18 @@ def test_a_plain_baseline_that_does_not_fit_is_no_fault_of_the_fast_path(tiny_mo
         return own(tokens, step, device)
 
     monkeypatch.setattr(doctor, "_rate", rate)
+    result = run(f"model={tiny_model}", "model.device=cpu", "model.precision=fp32")
+    assert result.exit_code == 0 and result.stdout.count("out of memory") == 1
+
+
+def test_a_head_is_checked_where_its_whole_logits_do_not_fit(tiny_model, monkeypatch):
+    def log_softmax(logits, *given, own=torch.Tensor.log_softmax, **named):
+        if sys._getframe(1).f_code.co_name == "plain" and len(logits) > doctor.PIECE:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return own(logits, *given, **named)
+
+    monkeypatch.setattr(doctor, "PIECE", 7)
+    monkeypatch.setattr(torch.Tensor, "log_softmax", log_softmax)
     result = run(f"model={tiny_model}", "model.device=cpu", "model.precision=fp32")
     assert result.exit_code == 0 and result.stdout.count("out of memory") == 1
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from sapwood import __version__
@@ -46,6 +47,7 @@ KERNELS: dict[type, str] = {
 }
 COMPLETIONS = 4  # of each prompt
 TIMINGS = 3  # of which the best counts. The first warms up.
+PIECE = 64  # positions whose logits the plain head holds at once
 GAP = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # in nats a token, between decoding and a plain pass
 
 
@@ -231,13 +233,19 @@ def _head(runner: ModelRunner, workload: Workload) -> Finding:
         options: dict[str, Any] = {"chunk_size": chunk_size, "temperature": 1.0, "statistics": {}}
         return read_targets(head, states, np.arange(len(states)), tokens, **options)["logp"]
 
-    def plain() -> Tensor:
-        return head(states).log_softmax(-1).gather(1, send(tokens, device)[:, None])[:, 0]
+    def plain(rows: slice = slice(None)) -> Tensor:
+        return head(states[rows]).log_softmax(-1).gather(1, send(tokens[rows], device)[:, None])[:, 0]
+
+    def plain_in_pieces() -> Tensor:
+        """For the comparison, which has to fit where the whole logits do not."""
+        starts = range(0, len(states), PIECE)
+        return torch.cat([checkpoint(plain, slice(start, start + PIECE), use_reentrant=False) for start in starts])
 
     def with_gradient(read: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         return (logp := read()).detach(), torch.autograd.grad(logp.sum(), states)[0].flatten()
 
-    error = max(errors(*pair).item() for pair in zip(with_gradient(fast), with_gradient(plain), strict=True))
+    pairs = zip(with_gradient(fast), with_gradient(plain_in_pieces), strict=True)
+    error = max(errors(*pair).item() for pair in pairs)
     rate = _rate(len(states), partial(with_gradient, fast), device)
     plain_rate = _plain_rate(len(states), partial(with_gradient, plain), device)
     return Finding("Head, in chunks", error <= TOLERANCE[rounding_of(runner)], error, rate, plain_rate)
