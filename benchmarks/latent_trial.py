@@ -41,6 +41,7 @@ HELD_OUT, SLOTS, LONGEST = 400, 3, 24
 @dataclass(frozen=True)
 class Recipe:
     model: str | None  # None is the small one
+    layout: str
     rows: int
     batch_size: int
     learning_rate: float
@@ -50,8 +51,8 @@ class Recipe:
 
 
 RECIPES = {
-    "small": Recipe(None, 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
-    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", 1200, 8, 2e-3, (50, 50, 280), 8, 2e-5),
+    "small": Recipe(None, "stacked", 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
+    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", "line", 1200, 8, 2e-3, (50, 50, 280), 8, 2e-5),
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
@@ -100,7 +101,8 @@ def save_smolvlm(folder: Path, name: str) -> None:
     The encoder keeps the positions of a whole tile's top left corner. A linear probe then reads 98% of a cell's
     characters from its token, against 64% if all the positions are stretched over the small tile.
     """
-    shutil.copytree(snapshot_download(name, ignore_patterns=["onnx/*"]), folder, dirs_exist_ok=True)
+    source = snapshot_download(name, ignore_patterns=["onnx/*"])
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     model = Idefics3ForConditionalGeneration.from_pretrained(name)
     embeddings, vision = model.model.vision_model.embeddings, model.config.vision_config
     vision.image_size, patches = 192, 192 // vision.patch_size
@@ -127,9 +129,7 @@ def run_seed(recipe: Recipe, data: Path, folder: Path, seed: int, share: float) 
     """For each line of the table, whether each held-out question was answered right."""
     base, rows = (folder.parent if recipe.model else folder) / "base", data / "train.jsonl"
     folder.mkdir(parents=True, exist_ok=True)
-    if recipe.model:
-        kept(base.with_suffix(".json"), partial(save_smolvlm, base, recipe.model))
-    else:
+    if not recipe.model:
         kept(base.with_suffix(".json"), partial(save_small_model, base, rows, seed))
     common = {"data.image_tokens": 64, "model.precision": "fp32"}
     fresh = {"model": str(base)} | ({"adapter": "lora"} if recipe.model else {})
@@ -213,9 +213,11 @@ def main() -> None:
     folder = options.to.resolve() / (options.size if share == 1 else f"{options.size}-{share}")
     folder.mkdir(parents=True, exist_ok=True)
     counts = {"train": recipe.rows, "held-out": HELD_OUT, "prompts": 16 * recipe.vlpo_steps}
-    command = [sys.executable, EXAMPLES / "make_hops.py", f"--to={folder / 'data'}"]
+    command = [sys.executable, EXAMPLES / "make_hops.py", f"--to={folder / 'data'}", f"--layout={recipe.layout}"]
     command += [f"--{split}={max(4, round(share * count))}" for split, count in counts.items()]
     kept(folder / "data.json", lambda: subprocess.check_call(command))
+    if recipe.model:
+        kept(folder / "base.json", partial(save_smolvlm, folder / "base", recipe.model))
     print_table(
         {seed: run_seed(recipe, folder / "data", folder / f"seed-{seed}", seed, share) for seed in options.seeds}
     )
