@@ -13,7 +13,7 @@ demo: install
 	$(BIN)/sapwood train examples/demo.yaml output=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # The oldest versions that pyproject.toml allows, which pip cannot choose. It downloads several gigabytes.
 # That transformers needs torchvision for some families' images.
@@ -22,7 +22,7 @@ test-lowest:
 	$(LOWEST)/bin/pip install --quiet uv
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --upgrade --editable '.[dev]' \
 		'torchvision>=0.26'
-	$(LOWEST)/bin/pytest -n 2 --dist loadfile
+	$(LOWEST)/bin/pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check src tests benchmarks examples

@@ -41,7 +41,7 @@ HELD_OUT, SLOTS, LONGEST = 400, 3, 24
 @dataclass(frozen=True)
 class Recipe:
     model: str | None  # None is the small one
-    layout: str
+    is_sparse: bool
     rows: int
     batch_size: int
     learning_rate: float
@@ -51,8 +51,8 @@ class Recipe:
 
 
 RECIPES = {
-    "small": Recipe(None, "stacked", 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
-    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", "line", 1200, 8, 2e-3, (50, 50, 280), 8, 2e-5),
+    "small": Recipe(None, False, 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
+    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", True, 1200, 8, 2e-3, (40, 60, 360), 8, 2e-5),
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
@@ -213,7 +213,7 @@ def main() -> None:
     folder = options.to.resolve() / (options.size if share == 1 else f"{options.size}-{share}")
     folder.mkdir(parents=True, exist_ok=True)
     counts = {"train": recipe.rows, "held-out": HELD_OUT, "prompts": 16 * recipe.vlpo_steps}
-    command = [sys.executable, EXAMPLES / "make_hops.py", f"--to={folder / 'data'}", f"--layout={recipe.layout}"]
+    command = [sys.executable, EXAMPLES / "make_hops.py", f"--to={folder / 'data'}", *["--sparse"] * recipe.is_sparse]
     command += [f"--{split}={max(4, round(share * count))}" for split, count in counts.items()]
     kept(folder / "data.json", lambda: subprocess.check_call(command))
     if recipe.model:
