@@ -8,7 +8,8 @@ It then prints the share of held-out questions that each model answers right, gr
 where it stopped. `--share 0.02` cuts the rows and the steps down, to try the script out.
 
 The task, the held-out questions and the small model's settings were fixed before any model was scored, but for
-VLPO's steps and rate, which were then chosen by its training reward. SmolVLM's were chosen by training loss.
+VLPO's steps and rate, which were then chosen by its training reward. SmolVLM's stages, and its sparse drawing of the
+task, were chosen by training loss. Its VLPO is untuned.
 """
 
 import argparse
