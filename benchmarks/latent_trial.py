@@ -42,6 +42,7 @@ HELD_OUT, SLOTS, LONGEST = 400, 3, 24
 @dataclass(frozen=True)
 class Recipe:
     model: str | None  # None is the small one
+    precision: str
     is_sparse: bool
     rows: int
     batch_size: int
@@ -52,8 +53,8 @@ class Recipe:
 
 
 RECIPES = {
-    "small": Recipe(None, False, 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
-    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", True, 1200, 8, 2e-3, (40, 60, 360), 8, 2e-5),
+    "small": Recipe(None, "fp32", False, 3000, 16, 5e-3, (150, 150, 900), 300, 3e-4),
+    "smolvlm": Recipe("HuggingFaceTB/SmolVLM-256M-Instruct", "auto", True, 1200, 8, 2e-3, (40, 60, 360), 8, 2e-5),
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
@@ -132,7 +133,7 @@ def run_seed(recipe: Recipe, data: Path, folder: Path, seed: int, share: float) 
     folder.mkdir(parents=True, exist_ok=True)
     if not recipe.model:
         kept(base.with_suffix(".json"), partial(save_small_model, base, rows, seed))
-    common = {"data.image_tokens": 64, "model.precision": "fp32"}
+    common = {"data.image_tokens": 64, "model.precision": recipe.precision}
     fresh = {"model": str(base)} | ({"adapter": "lora"} if recipe.model else {})
 
     def train(name: str, steps: float, settings: dict[str, Any]) -> float:

@@ -47,6 +47,14 @@ def draw(path: Path, cells: list[Image.Image]) -> None:
     canvas.save(path, compress_level=1)
 
 
+@cache
+def draw_crop(folder: Path, name: str, link: str, digit: int, is_sparse: bool) -> str:
+    """Questions that reach the same cell share its file."""
+    crop = f"images/cell-{name}{digit}{link}.png"
+    draw(folder / crop, [draw_cell(name, link, digit, False, is_sparse)] * len(NAMES))
+    return crop
+
+
 def draw_question(folder: Path, label: str, is_sparse: bool, rng: random.Random) -> dict:
     count = len(NAMES)
     names, digits, boxed = rng.sample(NAMES, count), rng.choices(range(10), k=count), rng.randrange(count)
@@ -54,9 +62,9 @@ def draw_question(folder: Path, label: str, is_sparse: bool, rng: random.Random)
     contents = zip(names, links, digits, strict=True)
     cells = [draw_cell(*content, place == boxed, is_sparse) for place, content in enumerate(contents)]
     reached = names.index(links[boxed])
-    image, crop = f"images/{label}.png", f"images/cell-{names[reached]}{digits[reached]}{links[reached]}.png"
+    image = f"images/{label}.png"
     draw(folder / image, cells)
-    draw(folder / crop, [cells[reached]] * count)
+    crop = draw_crop(folder, names[reached], "" if is_sparse else links[reached], digits[reached], is_sparse)
     return {"image": image, "crop": crop, "name": names[reached], "digit": digits[reached]}
 
 
