@@ -11,9 +11,7 @@ import sapwood
 
 # Importing torch and transformers takes far longer than a tiny run, so it is done once.
 CONTEXT = multiprocessing.get_context("forkserver")
-WARM = ["pytest", "sapwood.training.run", "sapwood.report.callbacks", "sapwood.exporting", "peft.tuners.lora.bnb"]
-WARM += ["torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
-CONTEXT.set_forkserver_preload(WARM)
+CONTEXT.set_forkserver_preload(["tests.support.warm"])
 PATIENCE = 90  # seconds; only a hang takes this long
 
 
