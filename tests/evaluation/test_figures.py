@@ -45,9 +45,19 @@ def test_an_interval_is_students():
 @pytest.mark.parametrize(
     ("right", "count", "interval"), [(81, 263, (0.2553, 0.3662)), (15, 148, (0.0624, 0.1605)), (20, 20, (0.8203, 1))]
 )
-def test_a_share_has_wilsons_interval(right, count, interval):
-    found = estimates([once({"accuracy": i < right}) for i in range(count)], None)["accuracy"]["model"]
+@pytest.mark.parametrize("name", ["accuracy", "reward", "zeroed/reward/correct"])
+def test_a_share_has_wilsons_interval(right, count, interval, name):
+    found = estimates([once({name: i < right}) for i in range(count)], None)[name]["model"]
     assert found.interval == pytest.approx(interval, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "pair"), [("reward", (0, 2)), ("reward", (-1, 1)), ("reward", (0, 0.5)), ("x", (0, 1))]
+)
+def test_another_reward_or_figure_has_students(name, pair):
+    half = 12.706 * (pair[1] - pair[0]) / 2
+    found = estimates([once({name: value}) for value in pair], None)[name]["model"]
+    assert found.interval == pytest.approx((sum(pair) / 2 - half, sum(pair) / 2 + half), abs=1e-3)
 
 
 def test_means_alone_never_prove_more_than_the_rows_would():

@@ -274,7 +274,7 @@ def _estimate(column: NDArray[np.float64], name: str) -> Estimate:
     if len(column) < 2:
         return Estimate(_mean(column, name), None)
     mean, error, quantile = _mean(column), _error(_linearised(column)), student_quantile(RISK, len(column) - 1)
-    if is_share(name):
+    if is_share(name) or _counts_successes(column, name):
         variance = mean * (1 - mean)
         return Estimate(
             mean, _wilson(mean, variance / error**2 if min(variance, error) > 1e-9 else len(column), quantile)
@@ -283,6 +283,12 @@ def _estimate(column: NDArray[np.float64], name: str) -> Estimate:
     if name == "perplexity":
         return Estimate(_perplexity(mean), (_perplexity(low), _perplexity(high)))
     return Estimate(mean, (low, high))
+
+
+def _counts_successes(column: NDArray[np.float64], name: str) -> bool:
+    """Whether it is a reward that, by its sums, gave only 0 or 1."""
+    sums, counts = column.T
+    return "reward" in name.split("/") and bool((sums == sums.round().clip(0, counts)).all())
 
 
 def _wilson(share: float, trials: float, quantile: float) -> tuple[float, float]:
