@@ -3,7 +3,7 @@
     python benchmarks/latent_trial.py small|smolvlm [--seeds 0 1 2] [--to runs/hops] [--share 1]
 
 `small` trains a model of one layer from scratch, and `smolvlm` trains a LoRA on SmolVLM-256M-Instruct. For each seed
-it runs the three stages, VLPO, and plain SFT on the same rows' words for the CPU time that the stages took together.
+it runs the three stages, VLPO, and plain SFT on the same rows' words for the CPU time of the stages' steps together.
 It then prints the share of held-out questions that each model answers right, greedily. Started again, it goes on
 where it stopped. `--share 0.02` cuts the rows and the steps down, to try the script out.
 
@@ -100,8 +100,8 @@ def save_small_model(folder: Path, rows: Path, seed: int) -> None:
 def save_smolvlm(folder: Path, name: str) -> None:
     """With tiles of 192 pixels in place of 512: a token for each cell, as in the small model.
 
-    The encoder keeps the positions of a whole tile's top left corner. A linear probe then reads 98% of a cell's
-    characters from its token, against 64% if all the positions are stretched over the small tile.
+    The encoder keeps the positions of a whole tile's top left corner. On the dense drawing, a linear probe then reads
+    98% of a cell's characters from its token, against 64% if all the positions are stretched over the small tile.
     """
     source = snapshot_download(name, ignore_patterns=["onnx/*"])
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
@@ -137,15 +137,16 @@ def run_seed(recipe: Recipe, data: Path, folder: Path, seed: int, share: float) 
     fresh = {"model": str(base)} | ({"adapter": "lora"} if recipe.model else {})
 
     def train(name: str, steps: float, settings: dict[str, Any]) -> float:
-        """The CPU seconds of a step, as their median, which leaves loading out and outlasts a break."""
+        """The CPU seconds of its steps, from their median, which leaves loading and the teacher's pass out."""
         schedule = {"batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate, "seed": seed}
         schedule |= {"steps": max(3, round(steps)), "warmup_ratio": 0.03, "checkpoint_every": 50}
         usual = {**common, "data": str(rows), "train": schedule, "log.samples": 0, "output": folder / name}
 
         def run() -> float:
-            times: list[float] = []
-            sapwood.train(usual | settings, [lambda line: times.append(time.process_time())])
-            return float(np.median(np.diff(times))) * schedule["steps"]
+            ends = folder / f"{name}-step-ends.txt"  # on disk, since a resumed run may have no step left
+            with ends.open("a") as file:
+                sapwood.train(usual | settings, [lambda line: print(time.process_time(), file=file, flush=True)])
+            return float(np.median(np.diff(np.loadtxt(ends)))) * schedule["steps"]
 
         return kept(folder / f"{name}.json", run)
 
@@ -214,6 +215,8 @@ def main() -> None:
     recipe, share = RECIPES[options.size], options.share
     folder = options.to.resolve() / (options.size if share == 1 else f"{options.size}-{share}")
     folder.mkdir(parents=True, exist_ok=True)
+    if kept(folder / "recipe.json", lambda: repr(recipe)) != repr(recipe):
+        parser.error(f"{folder} holds a trial of another recipe. Name a new folder with --to.")
     counts = {"train": recipe.rows, "held-out": HELD_OUT, "prompts": 16 * recipe.vlpo_steps}
     command = [sys.executable, EXAMPLES / "make_hops.py", f"--to={folder / 'data'}", *["--sparse"] * recipe.is_sparse]
     command += [f"--{split}={max(4, round(share * count))}" for split, count in counts.items()]

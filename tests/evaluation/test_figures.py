@@ -60,6 +60,11 @@ def test_another_reward_or_figure_has_students(name, pair):
     assert found.interval == pytest.approx((sum(pair) / 2 - half, sum(pair) / 2 + half), abs=1e-3)
 
 
+def test_a_sum_of_samples_is_not_taken_for_successes():
+    rows = [{"reward": (1 - 1, 2)}, {"reward": (1 + 1, 2)}]
+    assert estimates(rows, None)["reward"]["model"].interval == pytest.approx((0.5 - 6.353, 0.5 + 6.353), abs=1e-3)
+
+
 def test_means_alone_never_prove_more_than_the_rows_would():
     rng = np.random.default_rng(0)
     for count in rng.integers(2, 60, 200):

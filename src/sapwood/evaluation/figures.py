@@ -184,7 +184,9 @@ def estimates(
     results: dict[str, dict[str, Estimate]] = {}
     for side, figures in {"model": rows, "baseline": baseline or ()}.items():
         for name in _names(figures):
-            results.setdefault(name, {})[side] = _estimate(_by_group(_column(figures, name), groups), name)
+            column = _column(figures, name)
+            is_rate = is_share(name) or _is_binary_reward(column, name)
+            results.setdefault(name, {})[side] = _estimate(_by_group(column, groups), name, is_rate)
     for name, sides in results.items():
         if baseline and (found := difference(baseline, rows, name, groups=groups)):
             sides["difference"] = Estimate(found.value, found.interval if math.isfinite(found.error) else None)
@@ -269,12 +271,12 @@ def _error(values: NDArray[np.float64], more_squares: float = 0.0) -> float:
     return math.sqrt((np.square(values - values.mean()).sum() + more_squares) / (len(values) * (len(values) - 1)))
 
 
-def _estimate(column: NDArray[np.float64], name: str) -> Estimate:
+def _estimate(column: NDArray[np.float64], name: str, is_rate: bool) -> Estimate:
     column = column[column[:, 1] > 0]
     if len(column) < 2:
         return Estimate(_mean(column, name), None)
     mean, error, quantile = _mean(column), _error(_linearised(column)), student_quantile(RISK, len(column) - 1)
-    if is_share(name) or _counts_successes(column, name):
+    if is_rate:
         variance = mean * (1 - mean)
         return Estimate(
             mean, _wilson(mean, variance / error**2 if min(variance, error) > 1e-9 else len(column), quantile)
@@ -285,10 +287,9 @@ def _estimate(column: NDArray[np.float64], name: str) -> Estimate:
     return Estimate(mean, (low, high))
 
 
-def _counts_successes(column: NDArray[np.float64], name: str) -> bool:
-    """Whether it is a reward that, by its sums, gave only 0 or 1."""
-    sums, counts = column.T
-    return "reward" in name.split("/") and bool((sums == sums.round().clip(0, counts)).all())
+def _is_binary_reward(column: NDArray[np.float64], name: str) -> bool:
+    """A sum over several samples does not show what each was given. Such rows have `success`."""
+    return "reward" in name.split("/") and bool(np.isin(column, (0, 1)).all())
 
 
 def _wilson(share: float, trials: float, quantile: float) -> tuple[float, float]:
